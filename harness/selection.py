@@ -32,15 +32,16 @@ def select_rows(
         attribute = torch.full((len(inputs.samples),), torch.nan)
     attribute = attribute[indices]
 
-    def describe_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    def describe_rows(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         selected = take_samples(inputs, indices[rows])
         if classifier.front is None:  # pixels say little, so only the predictions count
             p = torch.cat(list(classifier.iterate_probabilities(*selected)))
-            return p, p
+            return p, p, methods.tabular.compute_uncertainty(p)
         x = classifier.prepare_inputs(selected.samples)[torch.arange(len(rows))]
         p = torch.cat(list(iterate_probabilities(classifier.model, x, selected.attribute)))
-        predictor = classifier.predictor
-        return x if predictor is None else x * predictor.importances.cpu().sqrt(), p
+        if (predictor := classifier.predictor) is None:
+            return x, p, methods.tabular.compute_uncertainty(p)
+        return x * predictor.importances.cpu().sqrt(), *predictor.describe_outputs(p)
 
     seed = classifier.config["seed"]
     return indices[methods.tabular.select_rows(describe_rows, attribute, int(count), seed)]

@@ -1,6 +1,6 @@
 """Scale raw rows of numbers and category codes into a network's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 MAX_COLUMNS = 20_000
 KNOT_COUNT = 129  # quantiles stored for each numeric column
+STANDARD_KNOT_COUNT = 10  # for a column that is scaled linearly
 SAMPLE_CELL_COUNT = 2**22  # approximate size of the sample that a scaler is fitted on
 MIN_SAMPLE_ROW_COUNT = 2048
 CHUNK_CELL_COUNT = 2**17  # cells scaled at once, so that float64 temporaries fit in the CPU cache
@@ -104,10 +105,14 @@ def sample_rows(row_indices: Tensor, width: int) -> Tensor:
     return row_indices[order[:sample_size]]
 
 
-def fit_quantile_scaler(
-    raw: Tensor, schema: Columns, source_rows: Tensor, training_rows: Tensor
+def fit_column_scaler(
+    raw: Tensor,
+    schema: Columns,
+    source_rows: Tensor,
+    training_rows: Tensor,
+    compute_scores: Callable[[np.ndarray], tuple[Tensor, Tensor]],
 ) -> Scaler:
-    """Return a scaler that maps each numeric column to a normal distribution by its quantiles.
+    """Return a scaler for a table's numeric and categorical columns.
 
     Inputs are ordered by column name, so they do not depend on the order of the file's columns.
 
@@ -116,7 +121,8 @@ def fit_quantile_scaler(
         schema: The names and categories of the columns of `raw`.
         source_rows: Indices of the source rows. A numeric column that is constant in them gets no
             scaled input, and one with a missing value in them gets a missing-value indicator.
-        training_rows: Indices of the source and probe rows, from which quantiles are estimated.
+        training_rows: Indices of the source and probe rows, from which the scales are estimated.
+        compute_scores: `compute_normal_scores` or `compute_standard_scores`.
     """
     indices: dict[str, list[int]] = {"numbers": [], "gaps": [], "coded": [], "codes": []}
     knots, scores = [], []
@@ -140,7 +146,7 @@ def fit_quantile_scaler(
         if not len(source_values) or source_values.min() == source_values.max():
             continue
         sample = np.append(column[sampled_rows.numpy()], [source_values.min(), source_values.max()])
-        column_knots, column_scores = compute_normal_scores(sample[np.isfinite(sample)])
+        column_knots, column_scores = compute_scores(sample[np.isfinite(sample)])
         indices["numbers"].append(index)
         knots.append(column_knots)
         scores.append(column_scores)
@@ -209,6 +215,24 @@ def compute_cluster_offsets(knots: Tensor) -> Tensor:
     excess = ((intervals - 4 * typical_intervals) / robust_deviation).clip(0, 1)
     offsets = np.append(0, 2 * excess.cumsum())
     return torch.from_numpy(offsets - offsets[KNOT_COUNT // 2]).float()
+
+
+def compute_standard_scores(sample: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Return evenly spaced knots, and scores that standardise `sample` linearly between them.
+
+    The knots span three times the range of the central 99% of the distinct values, so an outlier
+    is clamped. They are several, so that float32 interpolation keeps the precision of the scores.
+    A sample of two distinct values has the scores 0 and 1 at these values instead.
+    """
+    distinct = np.unique(sample)
+    trimmed_count = (len(distinct) > 4) + len(distinct) // 200
+    low, high = distinct[trimmed_count], distinct[-1 - trimmed_count]
+    steps = np.linspace(-1, 2, STANDARD_KNOT_COUNT)
+    knots = low + (high - low) * steps
+    if len(distinct) > 2:
+        fractions = (sample.clip(knots[0], knots[-1]) - low) / (high - low)
+        steps = (steps - fractions.mean()) / fractions.std()
+    return torch.from_numpy(knots), torch.from_numpy(steps).float()
 
 
 def fit_standard_scaler(embeddings: Tensor) -> Scaler:

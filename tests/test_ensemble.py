@@ -9,9 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.tree import ExtraTreeClassifier
 
+from methods.tabular import Rows
+from methods.tabular.class_target import compute_brier_scores
 from methods.tabular.ensemble import Ensemble, fit_ensemble
-from methods.tabular.forest import ExtraTrees, convert_tree
-from methods.tabular.recency import MAX_WEIGHT_RATIO, compute_proximity, fit_recency_weights
+from methods.tabular.forest import ExtraTrees, convert_class_leaves, convert_splits
+from methods.tabular.recency import (
+    MAX_WEIGHT_RATIO,
+    compute_proximity,
+    fit_recency_weights,
+    preserve_class_proportions,
+)
 from methods.tabular.trees import MAX_BIN_COUNT, convert_trees, fit_boosted_trees, quantise_column
 
 
@@ -120,7 +127,8 @@ def test_extra_trees_equal_scikit_learn(row_count, column_count, class_count):
     x = rng.normal(size=(row_count, column_count)).round(1).astype(np.float32)
     classifier = ExtraTreeClassifier(min_samples_leaf=2, random_state=0)
     classifier.fit(x, np.arange(row_count) % class_count)
-    state = convert_tree(classifier, torch.arange(column_count), class_count, root=0)
+    state = convert_splits(classifier.tree_, torch.arange(column_count), root=0)
+    state |= convert_class_leaves(classifier, class_count)
     trees = ExtraTrees({**state, "shape": torch.tensor([classifier.get_depth(), class_count])})
     queries = np.concatenate([x, 9 * x, rng.choice(state["thresholds"], (99, column_count))])
     expected = classifier.predict_proba(queries)
@@ -160,7 +168,10 @@ def test_one_unlabelled_row_hardly_changes_proximity(index):
 
 def fit_weights(x, y):
     attribute = torch.arange(len(y)).double()
-    return fit_recency_weights(x, y, attribute, attribute[:0], seed=0)
+    rows = Rows(x, y, torch.zeros_like(y))
+    weights = fit_recency_weights(rows, attribute, attribute[:0], compute_brier_scores, seed=0)
+    weights = preserve_class_proportions(weights, y, attribute, seed=0)
+    return (weights / weights.mean()).float()
 
 
 def test_recency_weights_follow_latest_concept():

@@ -10,7 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .linear import LinearModel, compress_if_sparse, fit_linear_model, to_probabilities
+from .linear import (
+    LinearModel,
+    compress_if_sparse,
+    compute_scores,
+    fit_linear_model,
+    to_probabilities,
+)
 from .rescaling import Rescaler
 from .state import State, select_state
 from .steps import compute_group_ranks
@@ -40,7 +46,7 @@ class Ensemble(LinearModel):
     def compute_probabilities(self, x: Tensor) -> Tensor:
         if self.rescaler is not None:
             x = self.rescaler(x)
-        scores = F.linear(x, self.weight, self.bias)
+        scores = compute_scores(x, self.weight, self.bias)
         if self.trees is None:
             return to_probabilities(scores)
         tree_scores = self.trees(torch.cat([x[:, self.tree_columns], scores], 1))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .predictor import find_cells
+from .rows import Rows
+from .steps import rank_domains
 
 MAX_CELL_COUNT = 256
 MIN_PERIOD_ROWS = 30
@@ -22,6 +24,32 @@ class Grid:
     edges: Tensor  # (C - 1,): the attribute values between the cells
     positions: Tensor  # (C,): each cell's middle rank, from 0 to 1
     periods: Tensor  # (C,): each cell's period, which is one domain or a few small ones
+
+
+class Layout:
+    """Divides `rows` by their position along the attribute."""
+
+    def __init__(self, rows: Rows, is_labelled: Tensor, strata: Tensor, seed: int) -> None:
+        self.rows = rows
+        self.is_labelled = is_labelled
+        self.seed = seed
+        self.domain_ranks = rank_domains(rows.x, strata, rows.domains, rows.attribute, seed)
+        if rows.attribute is None:  # the estimated order guides self-training, and no model
+            ordering = self.domain_ranks[rows.domains]
+            self.attribute = torch.zeros_like(ordering)
+        else:
+            ordering = self.attribute = rows.attribute
+        grid_values = self.attribute * rows.is_attribute_an_input
+        self.grid = build_grid(grid_values, rows.domains)
+        self.cells = find_cells(self.grid.edges, grid_values)
+        self.periods = self.grid.periods[self.cells]
+        self.late_rows, self.is_source = select_late_rows(ordering, rows.domains, strata, seed)
+        self.is_fitted = is_labelled.index_fill(0, self.late_rows, False)  # by the candidates
+
+    def compute_period_means(self) -> Tensor:
+        """Return each period's mean input, over labelled and unlabelled rows.   -> (periods, D)"""
+        sums = self.rows.x.new_zeros(int(self.periods.max()) + 1, self.rows.x.shape[1])
+        return sums.index_add_(0, self.periods, self.rows.x) / self.periods.bincount()[:, None]
 
 
 def build_grid(attribute: Tensor, domains: Tensor) -> Grid:

@@ -32,6 +32,13 @@ class LinearModel(FittedModule):
         return to_probabilities(F.linear(x, self.weight, self.bias))
 
 
+def compute_scores(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return linear scores in float32. The sum is in float64, so that its order, which depends on
+    the batch and the runtime, does not move a score across a tree's threshold.
+    """
+    return F.linear(x.double(), weight.double(), bias.double()).float()
+
+
 def to_probabilities(scores: Tensor) -> Tensor:
     """Apply softmax to a `decision_function`. One column is the log-odds of the second class."""
     return (F.pad(scores, (1, 0)) if scores.shape[1] == 1 else scores).softmax(1)

@@ -6,40 +6,45 @@ the labelled rows in between, so the attribute's unit is irrelevant.
 Shapes: N counts labelled rows, M unlabelled rows and D columns.
 """
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .linear import compress_if_sparse, fit_linear_model
+from .rows import Rows
 
 MAX_WEIGHT_RATIO = 64  # between the labelled rows nearest to the target and the furthest
 GRID_SIZE = 129  # quantiles are rounded to this many levels
 MAX_VALIDATION_ROWS = 4000
 
+# (fitted rows, their weights, held-out rows) -> a linear model's loss in each held-out row
+LossFunction = Callable[[Rows, Tensor, Rows], Tensor]
+
 
 def fit_recency_weights(
-    x: Tensor, y: Tensor, attribute: Tensor, target_attribute: Tensor, seed: int
+    rows: Rows, attribute: Tensor, target_attribute: Tensor, compute_losses: LossFunction, seed: int
 ) -> Tensor:
-    """Return row weights (N,) with a mean of 1.
+    """Return row weights (N,) in float64, of any scale.
 
     Args:
-        x: the labelled inputs (N, D).
-        y: their classes (N,).
+        rows: the labelled rows.
         attribute: their attribute values (N,).
         target_attribute: the attribute values (M,) of the unlabelled rows.
-        seed: seeds the sample for validation, and the order of rows with equal values.
+        compute_losses: validates the weights.
+        seed: seeds the sample for validation.
     """
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(len(attribute), generator=torch.Generator().manual_seed(seed))
     proximity = compute_proximity(attribute, target_attribute)
-    sorted_y = y[order[attribute[order].argsort(stable=True)]]
     sample = order[:MAX_VALIDATION_ROWS]
-    exponent = validate_weights(x[sample], y[sample], proximity[sample])
-    weights = proximity**exponent
+    return proximity ** validate_weights(rows.select(sample), proximity[sample], compute_losses)
 
-    # Where rows are grouped by class, their order says nothing about future class proportions.
+
+def preserve_class_proportions(weights: Tensor, y: Tensor, attribute: Tensor, seed: int) -> Tensor:
+    """Where rows are grouped by class, their order says nothing about future class proportions."""
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    sorted_y = y[order[attribute[order].argsort(stable=True)]]
     class_means = y.bincount(weights) / y.bincount().clamp(min=1)
-    weights = weights / class_means[y] ** compute_grouping(sorted_y)
-    return (weights / weights.mean()).float()
+    return weights / class_means[y] ** compute_grouping(sorted_y)
 
 
 def compute_proximity(attribute: Tensor, target_attribute: Tensor) -> Tensor:
@@ -60,25 +65,23 @@ def compute_proximity(attribute: Tensor, target_attribute: Tensor) -> Tensor:
     return proximity[compute_levels(attribute)]
 
 
-def validate_weights(x: Tensor, y: Tensor, weights: Tensor) -> float:
+def validate_weights(rows: Rows, weights: Tensor, compute_losses: LossFunction) -> float:
     """Return the support for `weights`, from 0 to 1, of the fifth of the rows that weigh most.
 
-    Logistic regression is fitted on the other rows, with and without the weights. The support is
-    the normal CDF of the paired t statistic of their Brier scores, with a prior for the weights.
+    A linear model is fitted on the other rows, with and without the weights. The support is the
+    normal CDF of the paired t statistic of their losses, with a prior for the weights.
     """
     is_held_out = weights >= weights.quantile(0.8)
-    is_fitted = ~is_held_out
-    if len(y[is_fitted].unique()) < 2 or is_held_out.sum() < 2:
+    if is_held_out.all() or is_held_out.sum() < 2:
         return 1.0
-    class_count = int(y.max()) + 1
-    fitted_weights = weights[is_fitted] / weights[is_fitted].mean()
-    matrix = compress_if_sparse(x[is_fitted])
-    losses = []
-    for row_weights in torch.ones_like(fitted_weights), fitted_weights:
-        model = fit_linear_model(matrix, y[is_fitted], class_count, row_weights)
-        errors = model(x[is_held_out]).exp() - F.one_hot(y[is_held_out], class_count)
-        losses.append(errors.square().sum(1))
-    gains = losses[0] - losses[1]
+    fitted, held_out = rows.select(~is_held_out), rows.select(is_held_out)
+    sample_weights = fitted.normalize_weights().double()
+    recent_weights = weights[~is_held_out] * sample_weights
+    gains = compute_losses(fitted, sample_weights, held_out)
+    gains -= compute_losses(fitted, recent_weights / recent_weights.mean(), held_out)
+    if gains.isnan().any():  # the model cannot be fitted on these rows
+        return 1.0
+    gains *= held_out.normalize_weights()
     t_statistic = gains.mean() * len(gains) ** 0.5 / gains.std().clamp(min=1e-6)
     return float(torch.special.ndtr(t_statistic / 2 + 1))
 

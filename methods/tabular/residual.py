@@ -72,6 +72,7 @@ def fit_residual_model(
     x: Tensor,
     predictions: Tensor,
     targets: Tensor,
+    row_weights: Tensor,
     cells: Tensor,
     positions: Tensor,
     frequencies: Tensor,
@@ -83,6 +84,7 @@ def fit_residual_model(
         x: the inputs (M, D) of the late rows.
         predictions: the stack's (M, K).
         targets: (M, K); one-hot for classes.
+        row_weights: (M,), with a mean of 1. The noise variance is inversely proportional to them.
         cells: (M,), indices into `positions`.
         positions: (C,), from 0 to 1.
         frequencies: the result of `draw_frequencies`.
@@ -96,6 +98,8 @@ def fit_residual_model(
     shrinkages = torch.tensor(SHRINKAGES).double()
     centred = centre_predictions(predictions)
     residuals = targets - predictions + shrinkages[:, None, None] * centred  # (shrinkages, M, K)
+    factors = row_weights.double().sqrt()[:, None]  # they make the noise equal in all rows
+    residuals *= factors
 
     def compute_position_kernel(values: Tensor, length_scale: float) -> Tensor:
         return (-(values[:, None] - positions[cells]).abs().double() / length_scale).exp()
@@ -106,7 +110,7 @@ def fit_residual_model(
     for length_scale, metric, constant in grid:
         feature_kernel = features_by_metric[metric] @ features_by_metric[metric].T
         kernel = constant + (1 - constant) * feature_kernel * 2 / FEATURE_COUNT
-        kernel *= compute_position_kernel(positions[cells], length_scale)
+        kernel *= compute_position_kernel(positions[cells], length_scale) * factors * factors.T
         eigenvalues, eigenvectors = torch.linalg.eigh(kernel)
         precisions = 1 / (1 + ratios[:, None] * eigenvalues.clamp(min=0))  # (ratios, M)
         noise = (eigenvectors.T @ residuals).square().sum(2) @ precisions.T / row_count
@@ -126,8 +130,10 @@ def fit_residual_model(
         # alpha = (I + ratio * kernel)^-1 residuals, times each ratio's posterior probability
         weighted = eigenvectors.T @ torch.einsum("sr,smk->rmk", shares, residuals)
         alphas = eigenvectors @ (precisions[..., None] * weighted)
-        leave_one_out -= (alphas / (precisions @ eigenvectors.square().T)[..., None]).sum(0)
-        alpha = torch.einsum("r,rmk->mk", ratios, alphas)
+        leave_one_out -= (alphas / (precisions @ eigenvectors.square().T)[..., None]).sum(
+            0
+        ) / factors
+        alpha = torch.einsum("r,rmk->mk", ratios, alphas) * factors
         offsets += constant * compute_position_kernel(positions, length_scale) @ alpha
         at_knots = compute_position_kernel(knots, length_scale).T[..., None] * alpha[:, None]
         scale = (1 - constant) * 2 / FEATURE_COUNT

@@ -1,6 +1,6 @@
 """Choosing the rows to label: uncertain ones, spread over the inputs and the attribute.
 
-Shapes: N and M count rows, D columns and K classes.
+Shapes: N and M count rows, D columns and K outputs.
 """
 
 import warnings
@@ -15,11 +15,11 @@ from .residual import normalize_spread
 MAX_CLUSTER_COUNT = 500  # further rows are drawn at random
 MAX_SAMPLE_SIZE = 5000  # of the rows that are clustered
 MAX_WIDTH = 32  # wider inputs are projected at random
-ATTRIBUTE_WEIGHT = 4.0  # relative to the inputs, and to the probabilities
+ATTRIBUTE_WEIGHT = 4.0  # relative to the inputs, and to the predictions
 
 
 def select_rows(
-    describe_rows: Callable[[Tensor], tuple[Tensor, Tensor]],
+    describe_rows: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]],
     attribute: Tensor,
     count: int,
     seed: int = 0,
@@ -27,8 +27,8 @@ def select_rows(
     """Return the indices of `count` distinct rows, in ascending order.
 
     Args:
-        describe_rows: row indices (M,) -> their inputs (M, D), each scaled by its relevance, and
-            their predicted probabilities (M, K). It is called once, on a bounded sample.
+        describe_rows: row indices (M,) -> their inputs (M, D), each scaled by its relevance, their
+            predictions (M, K) and their uncertainty (M,). It is called once, on a bounded sample.
         attribute: every row's value (N,), or NaN where it is unknown.
         count: from 1 to N.
         seed: seeds the sample, the projection and k-means.
@@ -43,7 +43,9 @@ def select_rows(
     return torch.cat([central, others[: count - cluster_count]]).sort().values
 
 
-def find_central_rows(x: Tensor, p: Tensor, attribute: Tensor, count: int, seed: int) -> Tensor:
+def find_central_rows(
+    x: Tensor, p: Tensor, uncertainty: Tensor, attribute: Tensor, count: int, seed: int
+) -> Tensor:
     """Return a distinct row near each centre of a k-means in which uncertain rows weigh more."""
     from scipy.stats import rankdata
     from sklearn.cluster import KMeans
@@ -57,7 +59,6 @@ def find_central_rows(x: Tensor, p: Tensor, attribute: Tensor, count: int, seed:
 
     ranks = torch.from_numpy(rankdata(attribute.nan_to_num(torch.inf))).float()
     points = torch.cat([embed(x), embed(p), ATTRIBUTE_WEIGHT * embed(ranks[:, None])], 1)
-    uncertainty = 1 - p.amax(1)
     weights = uncertainty + 0.2 * uncertainty.mean() + 1e-6
     clustering = KMeans(count, n_init=1, max_iter=10, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # repeated rows

@@ -34,8 +34,10 @@ class Student(FittedModule):
 
 
 @torch.enable_grad()
-def fit_student(x: Tensor, y: Tensor, target_x: Tensor, target_q: Tensor, seed: int) -> Student:
-    """Train equally on x (N, D) with classes y (N,), and on target_x with soft labels (M, K)."""
+def fit_student(
+    x: Tensor, y: Tensor, weights: Tensor, target_x: Tensor, target_q: Tensor, seed: int
+) -> Student:
+    """Train equally on x (N, D) with classes and weights (N,), and on soft labels (M, K)."""
     generator = torch.Generator().manual_seed(seed)
     class_count = target_q.shape[1]
     state = {}
@@ -58,6 +60,7 @@ def fit_student(x: Tensor, y: Tensor, target_x: Tensor, target_q: Tensor, seed: 
         batch[torch.rand(len(batch), generator=generator) < LATEST_FRACTION, -1] = 1
         q = torch.cat([F.one_hot(y[rows], class_count), target_q[target_rows]])
         optimizer.zero_grad()
-        F.cross_entropy(student(batch), q, label_smoothing=0.05).backward()
+        losses = F.cross_entropy(student(batch), q, label_smoothing=0.05, reduction="none")
+        (losses * F.pad(weights[rows], (0, BATCH_SIZE), value=1)).mean().backward()
         optimizer.step()
     return Student(student.state_dict())

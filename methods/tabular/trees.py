@@ -62,10 +62,10 @@ def get_min_leaf_size(row_count: int) -> int:
 def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
     """Return the indices of the columns of x (N, D) but the indicators that trees cannot use.
 
-    A rare category cannot fill a leaf or, unless its classes y (N,) differ from the others', would
+    A rare category cannot fill a leaf or, unless its labels y (N,) differ from the others', would
     only cost time. The linear model still gets it, and the trees get that model's scores.
     """
-    from sklearn.feature_selection import chi2
+    from sklearn.feature_selection import chi2, f_regression
 
     counts = np.count_nonzero(x.numpy(), axis=0)
     is_used = counts >= min(get_min_leaf_size(len(x)), counts.max())
@@ -73,18 +73,20 @@ def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
     values = x.numpy()[:, rare]
     is_indicator = ((values == 0) | (values == 1)).all(0)
     if is_indicator.any():
-        is_used[rare[is_indicator]] = chi2(values[:, is_indicator], y.numpy())[1] < 0.01
+        test = f_regression if y.is_floating_point() else chi2
+        is_used[rare[is_indicator]] = test(values[:, is_indicator], y.numpy())[1] < 0.01
     return torch.from_numpy(np.flatnonzero(is_used))
 
 
 def fit_boosted_trees(
     inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
 ) -> Any:
-    """Return a `HistGradientBoostingClassifier` fitted on inputs (N, D), labels and row weights."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
+    """Return scikit-learn's boosted trees for inputs (N, D), classes or numbers, and weights."""
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    classifier = HistGradientBoostingClassifier(
-        max_iter=min(ITERATION_COUNT, MAX_TREE_COUNT // len(np.unique(labels))),
+    is_numeric = labels.dtype.kind == "f"
+    model = (HistGradientBoostingRegressor if is_numeric else HistGradientBoostingClassifier)(
+        max_iter=min(ITERATION_COUNT, MAX_TREE_COUNT // (is_numeric or len(np.unique(labels)))),
         learning_rate=LEARNING_RATE,
         max_leaf_nodes=MAX_LEAF_COUNT,
         min_samples_leaf=get_min_leaf_size(len(labels)),
@@ -93,7 +95,7 @@ def fit_boosted_trees(
         early_stopping=False,
         random_state=seed,
     )
-    return classifier.fit(np.column_stack([*map(quantise_column, inputs.T)]), labels, weights)
+    return model.fit(np.column_stack([*map(quantise_column, inputs.T)]), labels, weights)
 
 
 def quantise_column(values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,142 @@
+"""How classes are learned: the candidates, and their weights before any late label.
+
+The candidates are the teacher, extra trees, a linear model on plain and on centred inputs, and a
+student of gradual self-training. A label-free gate decides on the student (`pseudo_labels`).
+
+Shapes: N counts rows, D columns and K classes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .class_predictor import ClassPredictor
+from .ensemble import Ensemble, fit_ensemble
+from .forest import fit_extra_trees
+from .layout import Layout
+from .linear import LinearModel, compress_if_sparse, fit_linear_model
+from .predictor import Predictor
+from .pseudo_labels import GateEvidence, generate_pseudo_labels
+from .recency import fit_recency_weights, preserve_class_proportions
+from .rescaling import fit_rescaler
+from .rows import Rows
+from .student import fit_student
+
+
+@dataclass(frozen=True)
+class ClassTarget:
+    """Labels are class indices in int64, and -1 marks an unlabelled row."""
+
+    class_count: int  # K, which includes the classes that have no labelled row
+
+    def find_labelled(self, y: Tensor) -> Tensor:
+        return y >= 0
+
+    def list_strata(self, y: Tensor) -> Tensor:
+        """Return the groups (N,) that a sample of the labels must cover, or -1 if unlabelled."""
+        return y
+
+    def fit_candidates(self, layout: Layout, held_out: Rows | None) -> tuple[Predictor, str]:
+        """Return a predictor with the source's candidates, and the decision on their weights."""
+        source, seed = layout.rows.select(layout.is_fitted), layout.seed
+        attribute = layout.attribute[layout.is_fitted]
+        weights = fit_recency_weights(
+            source, attribute, layout.attribute[~layout.is_fitted], compute_brier_scores, seed
+        )
+        weights = preserve_class_proportions(weights, source.y, attribute, seed)
+        weights *= source.normalize_weights()
+        weights = (weights / weights.mean()).float()
+        predictor = self.fit_supervised_candidates(source, weights, layout)
+        evidence = add_self_training(predictor, layout)
+        if evidence.has_label_shift:
+            rescaler = fit_rescaler(source.x, layout.rows.x)
+            teacher = fit_ensemble(rescaler(source.x), source.y, self.class_count, weights, seed)
+            teacher.rescaler = rescaler
+            predictor.candidates["teacher"] = teacher
+        prior = compute_prior_weights(self.class_count, evidence)
+        predictor.candidate_weights = torch.tensor([prior[name] for name in predictor.candidates])
+        if held_out is not None:
+            p = predictor(held_out.x, held_out.attribute).exp()
+            predictor.fit_calibration(p, held_out.y, held_out.normalize_weights(), strength=1)
+        return predictor, evidence.describe_decision()
+
+    def fit_teacher(self, predictor: Predictor, rows: Rows, weights: Tensor, seed: int) -> Ensemble:
+        return fit_ensemble(rows.x, rows.y, self.class_count, weights, seed)
+
+    def fit_supervised_candidates(self, source: Rows, weights: Tensor, layout: Layout) -> Predictor:
+        """Return a predictor with the candidates that these labelled rows give, unweighted."""
+        x, y = source.x, source.y
+        teacher = fit_ensemble(x, y, self.class_count, weights, layout.seed)
+        extra_trees, importances = fit_extra_trees(x, y, self.class_count, weights, layout.seed)
+        period_means = layout.compute_period_means()
+        centred = x - period_means[layout.periods[layout.is_fitted]]
+
+        predictor = ClassPredictor(
+            {
+                **vars(layout.grid),
+                "period_means": period_means,
+                "importances": importances,
+                "candidate_weights": torch.zeros(0),
+                "temperature": torch.ones(()),
+            }
+        )
+        predictor.candidates.update(
+            {
+                "teacher": teacher,
+                "linear": LinearModel(teacher.state_dict()),
+                "centred_linear": fit_linear_model(centred, y, self.class_count, weights),
+                "extra_trees": extra_trees,
+            }
+        )
+        return predictor
+
+
+def compute_brier_scores(fitted: Rows, weights: Tensor, held_out: Rows) -> Tensor:
+    """Return the loss in each row of `held_out` of a logistic regression on the rows `fitted`."""
+    if len(fitted.y.unique()) < 2:
+        return torch.full(held_out.y.shape, torch.nan)
+    class_count = int(max(fitted.y.max(), held_out.y.max())) + 1
+    model = fit_linear_model(compress_if_sparse(fitted.x), fitted.y, class_count, weights)
+    return (model(held_out.x).exp() - F.one_hot(held_out.y, class_count)).square().sum(1)
+
+
+def compute_prior_weights(class_count: int, evidence: GateEvidence) -> dict[str, float]:
+    """Return each candidate's weight before any late label."""
+    weights = dict.fromkeys(ClassPredictor.candidate_types, 0.0)
+    if evidence.has_label_shift:  # it misleads centring, and only the teacher is rescaled for it
+        return weights | {"teacher": 1.0}
+    # Boosting divides its rows and its trees among the classes, and extra trees do not.
+    tree_weight = min((class_count - 2) / (class_count + 8), 0.4)
+    shares = {"teacher": 0.8 - tree_weight, "extra_trees": tree_weight, "centred_linear": 0.2}
+    student_weight = 0.85 if evidence.is_accepted else 0.0
+    weights |= {name: (1 - student_weight) * share for name, share in shares.items()}
+    return weights | {"self_training": student_weight}
+
+
+def add_self_training(predictor: Predictor, layout: Layout) -> GateEvidence:
+    """Add the student as a candidate, if the gate accepts it or labels can test it."""
+    rows = layout.rows
+    labels = generate_pseudo_labels(
+        rows.x,
+        rows.y.where(layout.is_source, -1),
+        rows.domains,
+        predictor.candidates["teacher"],
+        layout.domain_ranks,
+        layout.seed,
+        has_late_labels=len(layout.late_rows) > 0,
+    )
+    if labels.are_self_trained:
+        source = rows.select(layout.is_source)
+        predictor.candidates["self_training"] = fit_student(
+            predictor.append_positions(source.x, layout.cells[layout.is_source]),
+            source.y,
+            source.normalize_weights(),
+            predictor.append_positions(
+                rows.x[labels.row_indices], layout.cells[labels.row_indices]
+            ),
+            labels.probabilities,
+            layout.seed,
+        )
+    return labels.evidence

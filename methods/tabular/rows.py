@@ -1,0 +1,37 @@
+"""The learner's input. Shapes: N counts rows and D columns."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """N rows on the CPU."""
+
+    x: Tensor  # (N, D), finite float32
+    y: Tensor  # (N,): classes in int64, -1 if unlabelled; or numbers in float64, NaN if unlabelled
+    domains: Tensor  # (N,): each row's domain index
+    attribute: Tensor | None = None  # (N,) in float64; None if the domains have no known order
+    is_attribute_an_input: bool = True  # False if it is only an order, which new rows will lack
+    weights: Tensor | None = None  # (N,): positive in the labelled rows, and of any scale
+
+    def select(self, rows: Tensor) -> Self:
+        """Return the rows at a mask or at indices."""
+        return replace(
+            self,
+            x=self.x[rows],
+            y=self.y[rows],
+            domains=self.domains[rows],
+            attribute=None if self.attribute is None else self.attribute[rows],
+            weights=None if self.weights is None else self.weights[rows],
+        )
+
+    def normalize_weights(self) -> Tensor:
+        """Return the weights of labelled rows with a mean of 1. Equal weights become exactly 1."""
+        if self.weights is None or not len(self.weights):
+            return torch.ones(len(self.y))
+        weights = (self.weights.double() / self.weights.max()).clamp(min=1e-12)
+        return (weights / weights.mean()).float()
