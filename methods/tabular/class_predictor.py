@@ -28,7 +28,9 @@ class ClassPredictor(Predictor):
             "self_training": Student,
         }
     )
+    local_type = Ensemble
     half_strength_count = 8
+    kernel_metrics = (1 / 0.7, 0, 0), (0, 0.5**0.5 / 0.7, 0.5**0.5 / 0.7)
     metric_name = "accuracy"
 
     temperature: Tensor  # ()
@@ -46,6 +48,9 @@ class ClassPredictor(Predictor):
     def fit_calibration(self, p: Tensor, y: Tensor, weights: Tensor, strength: float) -> None:
         best = fit_temperature(p, y, float(self.temperature), weights)
         self.temperature.lerp_(self.temperature.new_tensor(best), strength)
+
+    def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
+        return torch.zeros_like(errors[0]), 1.0
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.clamp(min=MIN_PROBABILITY).log()

@@ -46,8 +46,7 @@ class ClassTarget:
             source, attribute, layout.attribute[~layout.is_fitted], compute_brier_scores, seed
         )
         weights = preserve_class_proportions(weights, source.y, attribute, seed)
-        weights *= source.normalize_weights()
-        weights = (weights / weights.mean()).float()
+        weights = source.normalize_weights(weights)
         predictor = self.fit_supervised_candidates(source, weights, layout)
         evidence = add_self_training(predictor, layout)
         if evidence.has_label_shift:

@@ -18,10 +18,11 @@ from .linear import MIN_PROBABILITY
 from .state import FittedModule, State
 from .trees import find_splittable_columns, round_down_to_float32
 
-TREE_COUNT = 32
+TREE_COUNT = 32  # for classes
 MAX_DEPTH = 20
 MAX_TREE_ROWS = 8192  # or ten for each class, if that is more
 LEAF_CLASS_COUNT = 3
+MAX_SPLIT_COLUMNS = 32  # that a node of a regression tree tries
 
 
 class Forest(FittedModule):
@@ -84,7 +85,9 @@ def fit_extra_trees(
 
     convert_leaves = partial(convert_class_leaves, class_count=class_count)
     estimator = ExtraTreeClassifier(min_samples_leaf=2)
-    state, importances = fit_forest(estimator, convert_leaves, x, y, class_count, weights, seed)
+    state, importances = fit_forest(
+        estimator, convert_leaves, x, y, class_count, weights, TREE_COUNT, seed
+    )
     return ExtraTrees(state), importances
 
 
@@ -96,7 +99,7 @@ def convert_class_leaves(classifier: Any, class_count: int) -> State:
 
 
 def fit_regression_trees(
-    x: Tensor, y: Tensor, weights: Tensor, seed: int
+    x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[RegressionTrees, Tensor]:
     """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
     from sklearn.tree import ExtraTreeRegressor
@@ -104,8 +107,10 @@ def fit_regression_trees(
     def convert_leaves(regressor: Any) -> State:
         return {"leaf_values": torch.tensor(regressor.tree_.value[:, 0, 0]).float()}
 
-    estimator = ExtraTreeRegressor(min_samples_leaf=3, max_features=min(x.shape[1], 32))
-    state, importances = fit_forest(estimator, convert_leaves, x, y, 1, weights, seed)
+    estimator = ExtraTreeRegressor(
+        min_samples_leaf=3, max_features=min(x.shape[1], MAX_SPLIT_COLUMNS)
+    )
+    state, importances = fit_forest(estimator, convert_leaves, x, y, 1, weights, tree_count, seed)
     return RegressionTrees(state), importances
 
 
@@ -116,6 +121,7 @@ def fit_forest(
     y: Tensor,
     output_count: int,
     weights: Tensor,
+    tree_count: int,
     seed: int,
 ) -> tuple[State, Tensor]:
     """Fit scikit-learn's tree `estimator` repeatedly. Return the buffers and the importances."""
@@ -126,14 +132,14 @@ def fit_forest(
     importances = torch.zeros(x.shape[1])
     parts = []
     node_count = depth = 0
-    for _ in range(TREE_COUNT):
+    for _ in range(tree_count):
         rows = np.sort(generator.choice(len(y), sample_size, replace=False))
         estimator.set_params(max_depth=MAX_DEPTH, random_state=generator.integers(2**31))
         estimator.fit(inputs[rows], y.numpy()[rows], weights.numpy()[rows], check_input=False)
         parts.append(
             {**convert_splits(estimator.tree_, columns, node_count), **convert_leaves(estimator)}
         )
-        importances[columns] += torch.from_numpy(estimator.feature_importances_) / TREE_COUNT
+        importances[columns] += torch.from_numpy(estimator.feature_importances_) / tree_count
         node_count += estimator.tree_.node_count
         depth = max(depth, estimator.get_depth())
     state = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

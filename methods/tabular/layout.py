@@ -46,6 +46,18 @@ class Layout:
         self.late_rows, self.is_source = select_late_rows(ordering, rows.domains, strata, seed)
         self.is_fitted = is_labelled.index_fill(0, self.late_rows, False)  # by the candidates
 
+    def discard_labels(self, indices: Tensor) -> None:
+        """Treat the rows at `indices` as unlabelled from now on."""
+        for mask in self.is_labelled, self.is_source, self.is_fitted:
+            mask[indices] = False
+        self.late_rows = self.late_rows[self.is_labelled[self.late_rows]]
+
+    def sort_rows(self, mask: Tensor) -> Tensor:
+        """Return the indices of the rows in `mask` by attribute value, with ties in random order."""
+        order = torch.randperm(len(mask), generator=torch.Generator().manual_seed(self.seed))
+        order = order[mask[order]]
+        return order[self.attribute[order].argsort(stable=True)]
+
     def compute_period_means(self) -> Tensor:
         """Return each period's mean input, over labelled and unlabelled rows.   -> (periods, D)"""
         sums = self.rows.x.new_zeros(int(self.periods.max()) + 1, self.rows.x.shape[1])

@@ -75,10 +75,13 @@ def restore_predictor(state: State) -> Predictor:
 
 
 def run_stages(rows: Rows, target: Target, held_out: Rows | None, seed: int) -> Fit:
-    layout = Layout(rows, target.find_labelled(rows.y), target.list_strata(rows.y), seed)
+    is_labelled = target.find_labelled(rows.y)
+    layout = Layout(rows, is_labelled.clone(), target.list_strata(rows.y), seed)
     predictor, decision = target.fit_candidates(layout, held_out)
     if len(layout.late_rows):
         decision = adapt_to_late_rows(predictor, layout)
+    if outlier_count := int((is_labelled & ~layout.is_labelled).sum()):
+        decision += f" Labels ignored as outliers: {outlier_count}."
     predictor.drop_unused_candidates()
     if needs_local_teacher(layout):
         add_local_teacher(predictor, layout, target)
@@ -94,34 +97,41 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     predictions = predictor.predict_candidates(late.x, cells)
     targets = predictor.encode_labels(late.y, predictions.shape[1])
     prior = predictor.candidate_weights
-    weights = prior.lerp(fit_stacking_weights(predictions, targets, prior, row_weights), strength)
-    predictor.candidate_weights = drop_small_weights(weights)
+    offset, error_unit = predictor.measure_errors(targets - predictions @ prior, row_weights)
+    targets = targets - offset
+    weights = fit_stacking_weights(predictions, targets, prior, row_weights / error_unit)
+    predictor.candidate_weights = drop_small_weights(prior.lerp(weights, strength))
     p = predictions @ predictor.candidate_weights
 
     generator = torch.Generator().manual_seed(layout.seed)
     sample = torch.randperm(len(layout.cells), generator=generator)[:SCALE_SAMPLE_SIZE]
     sample_x = layout.rows.x[sample]
     sample_p = predictor.predict_stack(sample_x, layout.cells[sample])
-    frequencies = draw_frequencies(sample_x, sample_p, predictor.importances, layout.seed)
-    predictor.residual, leave_one_out = fit_residual_model(
-        late.x, p, targets, row_weights, cells, layout.grid.positions, frequencies, strength
+    frequencies = draw_frequencies(
+        sample_x, sample_p, predictor.importances, predictor.kernel_metrics, layout.seed
     )
+    predictor.residual, leave_one_out = fit_residual_model(
+        late.x,
+        p,
+        targets,
+        row_weights,
+        cells,
+        layout.grid.positions,
+        frequencies,
+        strength,
+        error_unit,
+    )
+    predictor.residual.offsets += offset
     source_fractions = layout.cells.bincount(layout.is_source.float()) / layout.cells.bincount()
     predictor.register_buffer("is_corrected", (source_fractions < 2 / 3).index_fill(0, cells, True))
-    corrected = predictor.apply_correction(p, leave_one_out)
+    corrected = predictor.apply_correction(p, leave_one_out + offset)
     predictor.fit_calibration(corrected, late.y, row_weights, strength)
 
-    metric = predictor.metric_name
     scores = [predictor.format_score(candidate_p, late.y) for candidate_p in predictions.unbind(2)]
-    candidates = zip(predictor.candidate_weights, predictor.candidates, scores, strict=True)
-    entries = [
-        f"{name.replace('_', ' ')} (weight {weight:.2f}, {metric} {score})"
-        for weight, name, score in sorted(candidates, reverse=True)
-        if weight
-    ]
     return (
-        f"Chose {', '.join(entries)} on {len(late.y)} late labels; with the residual model, "
-        f"their leave-one-out {metric} is {predictor.format_score(corrected, late.y)}."
+        f"Chose {predictor.describe_candidates(scores)} on {len(late.y)} late labels; with the "
+        f"residual model, their leave-one-out {predictor.metric_name} is "
+        f"{predictor.format_score(corrected, late.y)}."
     )
 
 
@@ -146,8 +156,9 @@ def add_local_teacher(predictor: Predictor, layout: Layout, target: Target) -> N
     )
     labelled_counts = periods.bincount(is_labelled.float())
     weights = (periods.bincount() / labelled_counts)[periods[is_labelled]]
-    weights *= labelled.normalize_weights()
-    predictor.local = target.fit_teacher(predictor, labelled, weights / weights.mean(), layout.seed)
+    predictor.local = target.fit_teacher(
+        predictor, labelled, labelled.normalize_weights(weights), layout.seed
+    )
     counts = labelled_counts[layout.grid.periods]
     counts[-1] = (periods[layout.late_rows] == layout.grid.periods[-1]).sum()
     shares = counts / (counts + HALF_SHARE_LOCAL_ROWS)

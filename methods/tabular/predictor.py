@@ -6,13 +6,13 @@ Shapes: N counts rows, D columns and K outputs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from .residual import ResidualModel
+from .residual import Metric, ResidualModel
 from .state import FittedModule, State, select_state
 
 
@@ -24,7 +24,9 @@ class Predictor(FittedModule, ABC):
     """
 
     candidate_types: ClassVar[Mapping[str, type[FittedModule]]]  # the names are checkpoint keys
+    local_type: ClassVar[type[FittedModule]]
     half_strength_count: ClassVar[int]  # this many late labels have half of their full effect
+    kernel_metrics: ClassVar[Sequence[Metric]]  # of the residual model
     metric_name: ClassVar[str]  # of `format_score`
 
     edges: Tensor  # (C - 1,), in float64: the attribute values between the cells
@@ -47,7 +49,7 @@ class Predictor(FittedModule, ABC):
             select_state(state, name) for name in ("residual", "local", "fallback")
         )
         self.residual = ResidualModel(residual) if residual else None
-        self.local = self.candidate_types["teacher"](local) if local else None
+        self.local = self.local_type(local) if local else None
         self.fallback: Predictor | None = type(self)(fallback) if fallback else None
 
     def forward(self, x: Tensor, attribute: Tensor | None = None) -> Tensor:
@@ -91,6 +93,15 @@ class Predictor(FittedModule, ABC):
                 del self.candidates[name]
         self.candidate_weights = self.candidate_weights[self.candidate_weights > 0]
 
+    def describe_candidates(self, scores: Sequence[str]) -> str:
+        """Return the candidates in use, by descending weight, each with its entry of `scores`."""
+        candidates = zip(self.candidate_weights, self.candidates, scores, strict=True)
+        return ", ".join(
+            f"{name.replace('_', ' ')} (weight {weight:.2f}, {self.metric_name} {score})"
+            for weight, name, score in sorted(candidates, reverse=True)
+            if weight
+        )
+
     @abstractmethod
     def apply_activation(self, outputs: Tensor) -> Tensor:
         """Return the probabilities or the numbers (N, K) that a model's `outputs` stand for."""
@@ -104,6 +115,10 @@ class Predictor(FittedModule, ABC):
 
     def fit_calibration(self, p: Tensor, y: Tensor, weights: Tensor, strength: float) -> None:
         """Move the calibration by `strength` towards the best for out-of-sample predictions p."""
+
+    @abstractmethod
+    def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
+        """Return an offset (K,) to correct first, and the unit of the squares of `errors` (N, K)."""
 
     @abstractmethod
     def convert_to_outputs(self, p: Tensor) -> Tensor:

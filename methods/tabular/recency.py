@@ -75,10 +75,8 @@ def validate_weights(rows: Rows, weights: Tensor, compute_losses: LossFunction) 
     if is_held_out.all() or is_held_out.sum() < 2:
         return 1.0
     fitted, held_out = rows.select(~is_held_out), rows.select(is_held_out)
-    sample_weights = fitted.normalize_weights().double()
-    recent_weights = weights[~is_held_out] * sample_weights
-    gains = compute_losses(fitted, sample_weights, held_out)
-    gains -= compute_losses(fitted, recent_weights / recent_weights.mean(), held_out)
+    gains = compute_losses(fitted, fitted.normalize_weights(), held_out)
+    gains -= compute_losses(fitted, fitted.normalize_weights(weights[~is_held_out]), held_out)
     if gains.isnan().any():  # the model cannot be fitted on these rows
         return 1.0
     gains *= held_out.normalize_weights()

@@ -1,63 +1,74 @@
-"""The candidates for numbers: ridge regression, and trees that get its prediction as a column.
+"""The candidates for numbers: ridge regression, boosted trees, and trees on top of the ridge.
 
-Shapes: N counts rows and D columns. Labels are standardised.
+Shapes: N counts rows and D columns. Labels are standardised, and rows are in attribute order.
 """
+
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from .forest import RegressionTrees, fit_regression_trees
-from .linear import compute_scores
+from .ridge import RidgeModel, fit_ridge
 from .state import FittedModule, State, select_state
 from .trees import BoostedTrees, convert_trees, find_splittable_columns, fit_boosted_trees
 
 
-class Regressor(FittedModule):
-    """Finite float32 inputs (N, D) -> standardised numbers (N, 1)."""
+class RidgeForest(RidgeModel):
+    """Extra trees that get the ridge model's prediction as their last column."""
 
-    weight: Tensor  # (1, D)
-    bias: Tensor  # (1,)
-    tree_columns: Tensor  # the input columns that the trees get, before the linear score
+    tree_type: ClassVar[type[FittedModule]] = RegressionTrees
+    linear_share: Tensor  # (): 1 if the trees predict that model's residuals, and 0 if the labels
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        tree_state, forest_state = select_state(state, "trees"), select_state(state, "forest")
-        self.trees = BoostedTrees(tree_state) if tree_state else None
-        self.forest = RegressionTrees(forest_state) if forest_state else None
+        self.trees = self.tree_type(select_state(state, "trees"))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = compute_scores(x, self.weight, self.bias)
-        if self.trees is not None:
-            return scores + self.trees(torch.cat([x[:, self.tree_columns], scores], 1))
-        if self.forest is not None:
-            return self.forest(torch.cat([x[:, self.tree_columns], scores], 1))
-        return scores
+        scores = super().forward(x)
+        return self.linear_share * scores + self.trees(torch.cat([x, scores], 1))
 
 
-def fit_ridge(x: Tensor, y: Tensor, weights: Tensor) -> Regressor:
-    from sklearn.linear_model import Ridge
+class BoostedRidge(RidgeForest):
+    """The same with boosted trees."""
 
-    ridge = Ridge().fit(x.double().numpy(), y.double().numpy(), weights.double().numpy())
-    return Regressor(
-        {"weight": torch.tensor(ridge.coef_)[None], "bias": torch.tensor([ridge.intercept_])}
-    )
+    tree_type = BoostedTrees
 
 
-def add_boosted_trees(
-    linear: Regressor, x: Tensor, y: Tensor, weights: Tensor, seed: int
-) -> Regressor:
-    scores, columns = linear(x), find_splittable_columns(x, y)
-    inputs = torch.cat([x[:, columns], scores], 1)
-    trees = convert_trees(
-        fit_boosted_trees(inputs.numpy(), (y - scores[:, 0]).numpy(), weights.numpy(), seed)
-    )
+def combine_states(linear: RidgeModel, linear_share: float, trees: FittedModule) -> State:
     state = linear.state_dict() | trees.state_dict(prefix="trees.")
-    return Regressor(state | {"tree_columns": columns})
+    return state | {"linear_share": torch.tensor(linear_share)}
 
 
-def add_extra_trees(
-    linear: Regressor, x: Tensor, y: Tensor, weights: Tensor, seed: int
-) -> tuple[Regressor, Tensor]:
-    forest, importances = fit_regression_trees(torch.cat([x, linear(x)], 1), y, weights, seed)
-    state = linear.state_dict() | forest.state_dict(prefix="forest.")
-    return Regressor(state | {"tree_columns": torch.arange(x.shape[1])}), importances[:-1]
+def fit_boosted_regressor(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedTrees:
+    columns = find_splittable_columns(x, y)
+    trees = convert_trees(
+        fit_boosted_trees(x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
+    )
+    trees.columns = columns[trees.columns]
+    return trees
+
+
+def fit_boosted_ridge(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedRidge:
+    linear = fit_ridge(x, y, weights)
+    scores = linear(x)
+    trees = fit_boosted_regressor(torch.cat([x, scores], 1), y - scores[:, 0], weights, seed)
+    return BoostedRidge(combine_states(linear, 1.0, trees))
+
+
+def fit_regressors(
+    x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
+) -> tuple[dict[str, FittedModule], Tensor]:
+    """Return the candidates by name, and each column's importance (D,)."""
+    linear = fit_ridge(x, y, weights)
+    scores = linear(x)
+    inputs = torch.cat([x, scores], 1)
+    residual_trees, _ = fit_regression_trees(inputs, y - scores[:, 0], weights, tree_count, seed)
+    label_trees, importances = fit_regression_trees(inputs, y, weights, tree_count, seed + 1)
+    candidates = {
+        "boosted_trees": fit_boosted_regressor(x, y, weights, seed),
+        "linear": linear,
+        "linear_with_trees": RidgeForest(combine_states(linear, 1.0, residual_trees)),
+        "extra_trees": RidgeForest(combine_states(linear, 0.0, label_trees)),
+    }
+    return candidates, importances[:-1]

@@ -8,22 +8,25 @@ Shapes: N and M count rows, D columns, K outputs, C cells of the attribute and R
 """
 
 import math
+from collections.abc import Sequence
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .state import FittedModule
 
-FEATURE_COUNT = 256  # for each of the two metrics
-FEATURE_LENGTH_SCALE = 0.7  # relative to the root mean square distance between rows
+FEATURE_COUNT = 256  # for each metric
 POSITION_LENGTH_SCALES = 0.01, 0.05, 0.25, 2.0  # relative to the attribute's range of ranks
 CONSTANT_SHARES = 0.0, 0.3, 0.8  # c
 SIGNAL_TO_NOISE_RATIOS = 0.3, 1.0, 4.0, 20.0
 SHRINKAGES = 0.0, 0.4  # the fraction of the stack's prediction that the process may replace
 MAX_KNOT_COUNT = 32
 MAX_WEIGHT_COUNT = 2**20
+
+# The inverse length scales of the inputs, of the inputs weighted by importance, and of the stack's
+# predictions. Each is relative to the root mean square distance between rows.
+Metric = tuple[float, float, float]
 
 
 class ResidualModel(FittedModule):
@@ -53,19 +56,20 @@ def normalize_spread(z: Tensor) -> Tensor:
     return (2 * z.var(0, correction=0).sum()).clamp(min=1e-12).rsqrt()
 
 
-def draw_frequencies(x: Tensor, predictions: Tensor, importances: Tensor, seed: int) -> Tensor:
-    """Return the frequencies (D + K, R) of two metrics, scaled for a sample of the target rows.
+def draw_frequencies(
+    x: Tensor, predictions: Tensor, importances: Tensor, metrics: Sequence[Metric], seed: int
+) -> Tensor:
+    """Return the frequencies (D + K, R) of `metrics`, scaled for a sample of the target rows.
 
-    The first treats all inputs alike. The second weights them by `importances` (D,), and adds the
-    stack's predictions, so that it can learn which classes the stack confuses.
+    With the stack's predictions in a metric, the model can learn which classes the stack confuses,
+    or a change in a sensor's gain. `importances` is (D,).
     """
-    output_count = predictions.shape[1]
-    plain = F.pad(normalize_spread(x).expand(x.shape[1]), (0, output_count))
-    input_scales = importances.sqrt() * normalize_spread(x * importances.sqrt())
-    weighted = torch.cat([input_scales, normalize_spread(predictions).expand(output_count)])
-    scales = torch.stack([plain, weighted / math.sqrt(2)], 1).repeat_interleave(FEATURE_COUNT, 1)
-    noise = torch.randn(scales.shape, generator=torch.Generator().manual_seed(seed))
-    return noise * scales / FEATURE_LENGTH_SCALE
+    plain, weighted, predicted = torch.tensor(metrics).T
+    importance_scales = importances.sqrt() * normalize_spread(x * importances.sqrt())
+    input_scales = plain * normalize_spread(x) + weighted * importance_scales[:, None]
+    output_scales = (predicted * normalize_spread(predictions)).expand(predictions.shape[1], -1)
+    scales = torch.cat([input_scales, output_scales]).repeat_interleave(FEATURE_COUNT, 1)
+    return scales * torch.randn(scales.shape, generator=torch.Generator().manual_seed(seed))
 
 
 def fit_residual_model(
@@ -77,6 +81,7 @@ def fit_residual_model(
     positions: Tensor,
     frequencies: Tensor,
     strength: float,
+    error_unit: float = 1.0,
 ) -> tuple[ResidualModel, Tensor]:
     """Return the model, and each row's leave-one-out correction (M, K).
 
@@ -89,6 +94,7 @@ def fit_residual_model(
         positions: (C,), from 0 to 1.
         frequencies: the result of `draw_frequencies`.
         strength: a factor of every correction, from 0 to 1.
+        error_unit: the unit of squared errors, of which a small fraction always counts as noise.
     """
     row_count, output_count = targets.shape
     phases = torch.arange(frequencies.shape[1]) * math.tau / FEATURE_COUNT
@@ -105,7 +111,7 @@ def fit_residual_model(
         return (-(values[:, None] - positions[cells]).abs().double() / length_scale).exp()
 
     # One eigendecomposition serves every signal-to-noise ratio and every shrinkage.
-    grid = list(product(POSITION_LENGTH_SCALES, range(2), CONSTANT_SHARES))
+    grid = list(product(POSITION_LENGTH_SCALES, range(len(features_by_metric)), CONSTANT_SHARES))
     decompositions, log_likelihoods = [], []
     for length_scale, metric, constant in grid:
         feature_kernel = features_by_metric[metric] @ features_by_metric[metric].T
@@ -114,14 +120,15 @@ def fit_residual_model(
         eigenvalues, eigenvectors = torch.linalg.eigh(kernel)
         precisions = 1 / (1 + ratios[:, None] * eigenvalues.clamp(min=0))  # (ratios, M)
         noise = (eigenvectors.T @ residuals).square().sum(2) @ precisions.T / row_count
-        log_likelihoods.append((precisions.log().sum(1) - row_count * (noise + 1e-3).log()) / 2)
+        noise += 1e-3 * error_unit
+        log_likelihoods.append((precisions.log().sum(1) - row_count * noise.log()) / 2)
         decompositions.append((eigenvectors, precisions))
     stacked = torch.stack(log_likelihoods)  # (grid, shrinkages, ratios)
     posterior = strength * stacked.flatten().softmax(0).view_as(stacked)
 
     knot_count = min(MAX_KNOT_COUNT, 2 + MAX_WEIGHT_COUNT // (len(phases) * output_count))
     knots = torch.linspace(0, 1, knot_count)
-    weights = features.new_zeros(2, FEATURE_COUNT, knot_count, output_count)
+    weights = features.new_zeros(len(features_by_metric), FEATURE_COUNT, knot_count, output_count)
     offsets = features.new_zeros(len(positions), output_count)
     leave_one_out = strength * (targets - predictions).double()
     for (length_scale, metric, constant), (eigenvectors, precisions), shares in zip(

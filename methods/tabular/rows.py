@@ -29,9 +29,12 @@ class Rows:
             weights=None if self.weights is None else self.weights[rows],
         )
 
-    def normalize_weights(self) -> Tensor:
-        """Return the weights of labelled rows with a mean of 1. Equal weights become exactly 1."""
-        if self.weights is None or not len(self.weights):
-            return torch.ones(len(self.y))
-        weights = (self.weights.double() / self.weights.max()).clamp(min=1e-12)
+    def normalize_weights(self, factors: Tensor | None = None) -> Tensor:
+        """Return the weights of labelled rows, times any `factors` (N,), with a mean of 1.
+
+        Equal weights give exactly the same result as none.
+        """
+        weights = torch.ones(len(self.y)) if factors is None else factors
+        if self.weights is not None and len(self.weights):
+            weights = weights * (self.weights / self.weights.max()).float().clamp(min=1e-12)
         return (weights / weights.mean()).float()

@@ -31,4 +31,4 @@ def fit_stacking_weights(
 
 
 def drop_small_weights(weights: Tensor) -> Tensor:
-    return F.normalize(weights.where(weights >= MIN_WEIGHT, 0), p=1, dim=0)
+    return F.normalize(weights.where(weights >= MIN_WEIGHT * weights.sum(), 0), p=1, dim=0)
