@@ -1,8 +1,9 @@
-"""Runs and pickled estimators that commit bd04a3f stored (format 5) open, predict and resume.
+"""Runs and pickled estimators that earlier commits stored open, predict and resume.
 
-The archive holds synthetic tables. "teacher" chose the supervised model, "student" chose
-self-training, and "network" is the paper's method. All but six units of each layer started at
-zero, so that the archive is small.
+The archives hold synthetic tables. In format 5 (bd04a3f), "teacher" chose the supervised model,
+"student" chose self-training, and "network" is the paper's method. All but six units of each layer
+started at zero, so that the archive is small. In format 6 (e847fea), "outage" has a second model
+for rows in an outage, and "late" has late labels and a label-free verdict.
 """
 
 import json
@@ -17,12 +18,14 @@ from support import REPOSITORY, load_result
 
 SHARED_FLAGS = "--label label --attribute date --steps 80 --lr 0.02 --batch-size 8"
 TABLES = {"teacher": "sensors.csv", "student": "rotation.csv", "network": "sensors.csv"}
+TABLES |= {"outage": "outage.csv", "late": "late.csv"}
 
 
 @pytest.fixture(autouse=True)
 def extract_archive(isolated):
-    with tarfile.open(REPOSITORY / "tests/format-5.tar.xz") as archive:
-        archive.extractall(filter="data")
+    for version in 5, 6:
+        with tarfile.open(REPOSITORY / f"tests/format-{version}.tar.xz") as archive:
+            archive.extractall(filter="data")
 
 
 def repeat_command(run_command, name, directory):
@@ -54,7 +57,7 @@ def test_interrupted_run_resumes(run_command, name):
     assert_stored_predictions(run_command, name, f"{name}/halfway", tolerance=1e-2)
 
 
-@pytest.mark.parametrize("name", ["teacher", "student"])
+@pytest.mark.parametrize("name", ["teacher", "student", "outage"])
 def test_pickled_estimator_predicts_stored_probabilities(name):
     model = pickle.loads(Path(name, "estimator.pickle").read_bytes())
     probabilities = model.predict_proba(pd.read_csv(TABLES[name]))
