@@ -972,7 +972,12 @@ def check_losses(losses: Losses, step: int) -> dict[str, float]:
 # ---------------------------------------------------------------------------------- the repository
 # The command line and the toolkit, which the rest of this file does not need.
 
-LAZY_NAMES = {"DriftClassifier": "estimator", "Classifier": "predict"}  # to modules of harness/
+LAZY_NAMES = {  # to modules of harness/
+    "DriftClassifier": "estimator",
+    "DriftRegressor": "estimator",
+    "Classifier": "predict",
+    "walk_forward_validate": "walk_forward",
+}
 FORMER_NAMES = "adversarial_loss", "class_loss", "continuity_loss", "pull_loss", "shrink_loss"
 
 

@@ -33,17 +33,19 @@ METAVARS = {
     "dataset": "{" + ",".join(data.DATASETS) + "}",
     "method": "{" + ",".join(registry.METHODS) + "}",
     **dict.fromkeys(["label", "attribute", "ignore", "categorical"], "COLUMN"),
-    **dict.fromkeys(["data_dir", "out"], "DIR"),
+    **dict.fromkeys(["data_dir", "out", "against"], "DIR"),
     **dict.fromkeys(["weights", "table", "embeddings", "predict", "write", "export"], "FILE"),
     "evaluate": "FILE",
+    "bins": "N",
+    "walk_forward": "PERIOD",
 }
 
 
 @dataclass(frozen=True)
 class Commands:
-    """What to do with the finished run in `--out`. With none of these, the program trains."""
+    """What to do with the run in `--out`, or with `--table`. With none, the program trains."""
 
-    predict: list[str] | None = define_setting(None, "classify images or the rows of a table")
+    predict: list[str] | None = define_setting(None, "predict images or the rows of a table")
     probabilities: bool = define_setting(False, "with --predict, add each class's probability")
     select: int = define_setting(None, "with --predict, name the N rows that are best to label")
     write: str | None = define_setting(
@@ -54,7 +56,23 @@ class Commands:
     evaluate: str | None = define_setting(
         None, "score a labelled table or image directory, and rank a table's columns by drift"
     )
-    export: str | None = define_setting(None, "save the model as a program that needs only torch")
+    against: str | None = define_setting(
+        None,
+        "another finished run: --evaluate gives the difference from it with a 95% interval, and "
+        "--select draws rows where the two disagree",
+    )
+    export: str | None = define_setting(
+        None, "save the model as .onnx, or as a .pt2 program that needs only torch"
+    )
+    walk_forward: int | str | None = define_setting(
+        None,
+        "replay the labelled --table, and compare refitting in each period with a frozen model; "
+        "a calendar period such as W, M or Q, or a number of periods",
+    )
+    label_delay: int = define_setting(
+        0, "with --walk-forward, the number of periods by which labels arrive late"
+    )
+    jobs: int = define_setting(None, "with --walk-forward, the number of processes that fit")
 
     def __post_init__(self) -> None:
         if self.write and len(self.predict or ()) != 1:
@@ -65,6 +83,12 @@ class Commands:
             raise ValueError("--evaluate and --predict both print; give one of them")
         if self.probabilities and not self.predict:
             raise ValueError("--probabilities needs --predict")
+        if self.against and not self.evaluate and self.select is None:
+            raise ValueError("--against needs --evaluate, or --predict with --select")
+        if self.walk_forward is not None and (self.predict or self.evaluate or self.export):
+            raise ValueError("--walk-forward stores no model to --predict, --evaluate or --export")
+        if self.walk_forward is None and (self.label_delay or self.jobs):
+            raise ValueError("--label-delay and --jobs need --walk-forward")
 
 
 COMMAND_FIELDS = {field.name: field for field in fields(Commands)}
@@ -93,7 +117,7 @@ def parse_overrides(argv: Sequence[str] | None) -> dict[str, Any]:
     run_group = parser.add_argument_group("the run")
     config_group = parser.add_argument_group("the paper's method")
     method_group = parser.add_argument_group("other methods")
-    command_group = parser.add_argument_group("using the finished run in --out")
+    command_group = parser.add_argument_group("using the finished run in --out, and validation")
 
     for name, field in SETTING_FIELDS.items():
         help_text = CONFIG_HELP.get(name) or field.metadata["help"]
@@ -120,9 +144,16 @@ def parse_settings(argv: Sequence[str]) -> Settings:
     return resolve_settings(**{name: flags[name] for name in flags if name not in COMMAND_FIELDS})
 
 
+def parse_period(text: str) -> int | str:
+    """Return a number of periods, or the name of a calendar period."""
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
 def add_flag(group: Any, name: str, value_type: object, help_text: str) -> None:
     options: dict[str, Any] = {"help": help_text.replace("%", "%%")}
-    if value_type is bool:
+    if name in ("bins", "walk_forward"):
+        options["type"] = parse_period
+    elif value_type is bool:
         options["action"] = argparse.BooleanOptionalAction
     elif value_type in (int, float):
         options |= {"type": value_type, "metavar": "N" if value_type is int else "X"}

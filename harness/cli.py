@@ -18,12 +18,16 @@ from PIL import Image
 import cda
 
 from .arguments import COMMAND_FIELDS, Commands, parse_overrides
+from .run import storage
 from .run.settings import Settings, resolve_settings
 
 if TYPE_CHECKING:
+    from .evaluate import Report
+    from .opponents import Opponent
     from .predict import Classifier
     from .run.pipeline import TaskReader
 
+EVALUATIONS, WALK_FORWARD = "evaluations", "walk-forward"  # subdirectories of --out
 OLD_GPU_HINT = (
     "This build of torch has no kernels for your GPU. For a V100, P100 or GTX 10xx: pip install "
     "--force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
@@ -50,7 +54,12 @@ def run_command(flags: Mapping[str, Any], task_reader: "TaskReader | None" = Non
     settings = resolve_settings(**overrides)
     cda.select_device(settings.device)  # fail before any data is read
 
-    if not command_names:
+    if commands.walk_forward is not None:
+        from .walk_forward import replay_file
+
+        replay = replay_file(settings, commands.walk_forward, commands.label_delay, commands.jobs)
+        print_and_save(replay, Path(settings.out or "runs").expanduser() / WALK_FORWARD)
+    elif not command_names:
         from .run import pipeline  # here, because matplotlib is slow to import
 
         pipeline.run_pipeline(overrides, task_reader or pipeline.read_task)
@@ -69,36 +78,50 @@ def apply_model(
 ) -> None:
     """Predict, evaluate or export with the run in `settings.out`."""
     # Imported here, because training on images does not need the table reader.
-    from .evaluate import EVALUATIONS, evaluate_path
+    from .evaluate import evaluate_path
     from .export import export_run
+    from .opponents import wrap_run
     from .predict import Classifier, DriftWarning
 
     warnings.simplefilter("always", DriftWarning)
     directory = Path(str(settings.out)).expanduser()
     if commands.predict or commands.evaluate:
         classifier = Classifier(directory, settings.device, **reader_options)
+    against = None
+    if commands.against:
+        other = Classifier(commands.against, settings.device, **reader_options)
+        against = wrap_run(other, commands.against)
     if commands.predict:
-        run_prediction(classifier, commands)
+        run_prediction(classifier, commands, directory, against)
     if commands.evaluate:
-        evaluation = evaluate_path(
-            classifier, Path(commands.evaluate).expanduser(), **table_options
-        )
-        print(evaluation, flush=True)
-        print(f"Saved in {evaluation.save(directory / EVALUATIONS)}, with a .png beside it")
+        path = Path(commands.evaluate).expanduser()
+        evaluation = evaluate_path(classifier, path, **table_options, against=against)
+        print_and_save(evaluation, directory / EVALUATIONS)
     if commands.export:
         export_run(directory, commands.export)
 
 
-def run_prediction(classifier: "Classifier", commands: Commands) -> None:
+def print_and_save(report: "Report", directory: Path) -> None:
+    print(report, flush=True)
+    print(f"Saved in {report.save(directory)}, with a .png beside it")
+
+
+def run_prediction(
+    classifier: "Classifier", commands: Commands, directory: Path, against: "Opponent | None"
+) -> None:
     paths = commands.predict or []
     if commands.select is not None:
         from .selection import select_from_path
 
         path = Path(paths[0]).expanduser()
         lines = select_from_path(
-            classifier, path, commands.select, commands.write, commands.probabilities
+            classifier, path, commands.select, commands.write, commands.probabilities, against
         )
         print_json_lines(iter(lines))
+        try:
+            storage.save_selection(directory, classifier.selected_hashes)
+        except OSError as error:  # a run may be read-only
+            warnings.warn(f"--evaluate will not know these rows as selected: {error}", stacklevel=1)
     elif commands.write:
         classifier.write_predictions(paths[0], commands.write, commands.probabilities)
     else:

@@ -39,7 +39,7 @@ def convert_features(X: Any, index_name: object = None) -> tuple[pd.DataFrame, b
 def convert_labels(y: Any, row_count: int) -> pd.Series:
     """Return `y` as a Series with no index."""
     if y is None:
-        raise ValueError("DriftClassifier requires y to be passed, but the target y is None")
+        raise ValueError("the estimator requires y to be passed, but the target y is None")
     if isinstance(y, pa.Array | pa.ChunkedArray):
         y = y.to_pandas(integer_object_nulls=True)
     elif hasattr(y, "to_arrow") and len(y.shape) == 1:  # Polars
@@ -55,6 +55,33 @@ def convert_labels(y: Any, row_count: int) -> pd.Series:
     if len(y) != row_count:
         raise ValueError(f"X has {row_count:,} rows and y has {len(y):,}; expected one label each")
     return y.reset_index(drop=True)
+
+
+def convert_weights(sample_weight: Any, labels: pd.Series) -> np.ndarray:
+    """Return each row's weight (N,). An unlabelled row has the weight 1, whatever is given."""
+    weights = np.asarray(sample_weight, float)
+    if weights.shape not in ((), labels.shape):
+        raise ValueError(
+            f"sample_weight has the shape {weights.shape}; expected one weight for each of the "
+            f"{len(labels):,} rows"
+        )
+    weights = np.where(labels.notna(), weights, 1)
+    if len(invalid_rows := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ValueError(
+            f"sample_weight is {weights[invalid_rows[0]]} at the index {invalid_rows[0]}; expected "
+            "a finite weight that is not negative"
+        )
+    if labels.notna().any() and not weights[labels.notna()].any():
+        raise ValueError("sample_weight is zero in every labelled row; expected a positive weight")
+    return weights
+
+
+def resolve_attribute(frame: pd.DataFrame, attribute: str | int | None) -> tuple[pd.DataFrame, str]:
+    """Return `frame` and the name of its column `attribute`. None adds a column of row numbers."""
+    if attribute is not None:
+        return frame, get_column_name(attribute, list(frame.columns))
+    name = find_unused_name(table.task.ROW_NUMBER, frame)
+    return frame.assign(**{name: np.arange(len(frame))}), name
 
 
 def find_unused_name(name: str, frame: pd.DataFrame) -> str:

@@ -1,16 +1,19 @@
-"""Classifying images and table rows with a finished run."""
+"""Predicting images and table rows with a finished run."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, count, groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import cda
 
 from . import IndexableInputs, images, table, vectors
+from .evaluation.comparison import Decisions
+from .evaluation.targets import create_target
 from .run import checkpoints, storage
 from .run.inputs import DriftWarning, InputReader, Inputs, Samples
 from .torch_state import isolate_torch_state
@@ -30,8 +33,8 @@ class Classifier:
         embeddings: a .npy file with the features of each row of the table to predict.
 
     Attributes:
-        classes: the class names.
-        model: a module from images in [0, 1], or from the output of `front`, to logits.
+        classes: the class names; none if the run was trained with --regression.
+        model: a module from images in [0, 1], or from the output of `front`, to logits or values.
         front: the preprocessor that makes vectors from raw rows or images, or None.
     """
 
@@ -42,14 +45,18 @@ class Classifier:
         ignore: Collection[str] = (),
         embeddings: str | None = None,
     ) -> None:
+        self.selected_hashes: list[int] = []  # of the rows that it proposed for labelling
         if isinstance(run, dict):
             checkpoint = run
         else:
             checkpoint = storage.load_checkpoint(Path(run).expanduser())
             checkpoints.check_finished(checkpoint, Path(run))
+            self.selected_hashes = storage.load_selection(Path(run).expanduser())
         self.config: dict[str, Any] = checkpoint["config"]
         self.column_reference: Any = checkpoint["column_reference"]
         self.classes: list[str] = checkpoint["classes"]
+        self.target = create_target(self.classes, checkpoint["label_format"])
+        self.late_row_hashes: list[int] = checkpoint["late_row_hashes"]
         self.input_spec: Any = checkpoints.restore_input_spec(checkpoint)
         self.front: Any
         with isolate_torch_state():
@@ -72,7 +79,7 @@ class Classifier:
         An input is a path (of an image, a directory, a table or a .npy file), a PIL image, a tensor
         or array, a pandas, Polars or Arrow table, or a list of these. The dict of an image file
         also has its "path", and any other its "row", counted from 1. `probabilities` adds that key,
-        with each class's probability by name.
+        with each class's probability by name. A regression yields a "prediction" instead.
         """
         parts = [self.reader.read_inputs(source) for source in flatten_lists(inputs)]
         row_count = 0
@@ -91,9 +98,22 @@ class Classifier:
     def iterate_probabilities(
         self, samples: Samples, attribute: Tensor | None = None
     ) -> Iterator[Tensor]:
-        """Yield the class probabilities (n, K) of consecutive chunks of `samples`."""
+        """Yield the class probabilities (n, K), or values (n, 1), of chunks of `samples`."""
         if len(samples):
             yield from iterate_probabilities(self.model, self.prepare_inputs(samples), attribute)
+
+    def compute_outputs(self, inputs: Inputs) -> Tensor:
+        """Return the class probabilities (N, K), or the values (N, 1), of one sample or more."""
+        return torch.cat(list(self.iterate_probabilities(*inputs)))
+
+    def describe_decisions(self, name: str, values: np.ndarray, inputs: Inputs) -> Decisions:
+        """Return the decisions `values` for `inputs`, with the rows that this model knows."""
+        return Decisions(
+            name,
+            values,
+            is_late=Inputs(inputs.samples).match_rows(self.late_row_hashes),
+            is_selected=inputs.match_rows(self.selected_hashes),
+        )
 
     def prepare_inputs(self, samples: Samples) -> IndexableInputs:
         """Return the model's inputs, which are computed when they are indexed."""
@@ -103,36 +123,20 @@ class Classifier:
         return ImageFeatures(files, self.front) if self.front else files
 
     def describe_predictions(
-        self, probabilities: Tensor, first_row: int, with_probabilities: bool
+        self, outputs: Tensor, first_row: int, with_probabilities: bool
     ) -> list[dict[str, Any]]:
-        """Return the dicts of `predict` for `probabilities` (n, K), numbered from `first_row`."""
-        probabilities = probabilities.double()
-        confidences, labels = probabilities.max(1)
-        rows = zip(count(first_row), labels.tolist(), confidences.round(decimals=4).tolist())
-        lines = [
-            {"row": row, "class": self.classes[label], "confidence": confidence}
-            for row, label, confidence in rows
-        ]
-        if with_probabilities:
-            for line, values in zip(lines, probabilities.round(decimals=8).tolist(), strict=True):
-                line["probabilities"] = dict(zip(self.classes, values, strict=True))
-        return lines
+        """Return the dicts of `predict` for `outputs`, numbered from `first_row`."""
+        lines = self.target.describe_predictions(outputs, with_probabilities)
+        return [{"row": row, **line} for row, line in enumerate(lines, first_row)]
 
     def write_predictions(
         self, input_path: str | Path, output_path: str | Path, probabilities: bool = False
     ) -> None:
-        """Copy a table to a new file, with each row's predicted class and its confidence."""
+        """Copy a table to a new file, with each row's prediction, and a class's confidence."""
         output_path = check_table_paths(input_path, output_path)
         rows = self.reader.read_table(Path(input_path).expanduser())
         lines = list(self.predict(rows, probabilities=probabilities))
-        columns = {
-            "prediction": [line["class"] for line in lines],
-            "confidence": [line["confidence"] for line in lines],
-        }
-        if probabilities:
-            for name in self.classes:
-                columns[f"probability_{name}"] = [line["probabilities"][name] for line in lines]
-        write_table(rows, columns, output_path)
+        write_table(rows, self.target.tabulate_predictions(lines, probabilities), output_path)
 
 
 def check_table_paths(input_path: str | Path, output_path: str | Path) -> Path:

@@ -1,4 +1,4 @@
-"""Rewriting the command-line flags in a message as parameters of `DriftClassifier`."""
+"""Rewriting the command-line flags in a message as parameters of the estimators."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from .run.settings import SETTING_FIELDS
 
 PARAMETER_NAMES = {"attribute", "method", "categorical", "ignore", "balanced", "device"}
-RENAMED_PARAMETERS = {"label": "y", "seed": "random_state"}
+RENAMED_PARAMETERS = {"label": "y", "seed": "random_state", "regression": "DriftRegressor"}
 SHELL_WORD = r"""(?:'[^']*'|"'"|[\w@%+=:,./-])+"""  # as `shlex.quote` writes it
 FLAG = re.compile(
     rf"(?<![\w'-])--(?:(?P<list_name>ignore|categorical) (?P<column>{SHELL_WORD})"

@@ -1,7 +1,4 @@
-"""Label consistency among nearest neighbours: a label-free measure of class clustering.
-
-The self-training gate and the model comparison (`verdict`) both use it.
-"""
+"""Label consistency among nearest neighbours: a label-free measure of class clustering."""
 
 import torch
 from torch import Tensor

@@ -32,8 +32,9 @@ class Domain:
     name: str
     attribute: float | None  # None if the domain has no numeric value
     inputs: IndexableInputs
-    labels: Tensor | None  # (N,) class indices; None if the domain is unlabelled
+    labels: Tensor | None  # (N,) class indices, or numbers in float64; None if it is unlabelled
     attribute_values: Tensor | None = None  # (N,) in float64, if each sample has its own
+    weights: Tensor | None = None  # (N,): the user's sample weights
 
     def get_attribute_values(self) -> Tensor:
         """Return each sample's value (N,), which is NaN if the domain has none."""
@@ -51,14 +52,15 @@ class Domain:
             inputs = inputs[indices]
         labels = None if self.labels is None else self.labels[indices]
         values = self.get_attribute_values()[indices]
-        return Domain(self.name, self.attribute, inputs, labels, values)
+        weights = None if self.weights is None else self.weights[indices]
+        return Domain(self.name, self.attribute, inputs, labels, values, weights)
 
 
 @dataclass(frozen=True)
 class Task:
     """One split of one data set. Only `sources` and the inputs of `probes` are trained on."""
 
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # empty for a numeric target
     sources: list[Domain]
     probes: list[Domain]  # the unlabelled target domains
     test_domains: list[Domain]  # their labels are used only for evaluation
@@ -73,10 +75,13 @@ class Task:
     is_ordered: bool = False  # whether the user supplied attribute values, which methods may use
     is_dated: bool = False  # whether the attribute is in days since 1970
     attribute_format: Mapping[str, Any] | None = None  # how to read it, if new rows can have it
+    label_format: Mapping[str, Any] | None = None  # of a numeric target, with its "mean"
     summary: tuple[str, ...] = ()  # lines that describe the classes and a table's schema
     # For a table's columns: samples of raw rows (n, width), of the sources and of each domain.
     source_rows: Tensor | None = None
     rows_by_domain: Mapping[str, Tensor] = field(default_factory=dict)
+    # For each domain that has probes too: hashes of its labelled rows that no other row equals.
+    row_hashes: Mapping[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class DataConfig:
     size: int = 32
     table: str | None = None
     label: str | None = None
+    regression: bool = False
     attribute: str | None = None
     ignore: Sequence[str] | None = None
     categorical: Sequence[str] | None = None
@@ -101,7 +107,7 @@ class DataConfig:
     backtest: bool = False
     image_spec: images.ImageSpec | None = None  # not a setting: the encoder's input format
     schema: Columns | None = None  # not a setting: the stored schema of a resumed run
-    keeps_outage_columns: bool = True  # not a setting: whether the method uses `outage_inputs`
+    uses_tabular_learner: bool = True  # not a setting: only that learner handles outages
 
     @property
     def data_directory(self) -> Path:

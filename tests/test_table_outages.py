@@ -91,10 +91,10 @@ def test_scattered_labels_keep_their_classes(classes, pattern):
 
 
 def test_outage_column_is_left_out_for_method_without_second_model():
-    task, _ = build_task(OUTAGES["stuck"][0], keeps_outage_columns=False)
+    task, _ = build_task(OUTAGES["stuck"][0], uses_tabular_learner=False)
     assert task.input_spec.left_out == {"x": "blank or stuck in unlabelled rows"}
     assert task.preprocessor.output_count == 1
-    task, _ = build_task(OUTAGES["blank week"][0], keeps_outage_columns=False)
+    task, _ = build_task(OUTAGES["blank week"][0], uses_tabular_learner=False)
     assert list(task.input_spec.columns) == ["noise", "x"] and not task.preprocessor.has_outages
 
 

@@ -1,1 +1,1 @@
-"""Metrics on arrays of inputs, labels and class probabilities. Nothing here takes a model."""
+"""Metrics on arrays of inputs, labels and predictions. Nothing here takes a model."""

@@ -10,15 +10,18 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from .intervals import Estimate, estimate_accuracy
 
 MIN_PROBABILITY = 1e-15  # in a logarithm
 UNKNOWN_CLASS = "(unknown)"  # the name of all classes that the model lacks
 
 
 class Predictions(NamedTuple):
-    probabilities: Tensor  # (N, K)
+    outputs: Tensor  # probabilities (N, K), or values (N, 1) for a numeric target
     labels: Tensor  # (N,); a class that the model does not know is negative, and always an error
 
 
@@ -27,7 +30,7 @@ def compute_percentage(mask: Tensor) -> float:
 
 
 def compute_accuracy(predictions: Predictions) -> float:
-    return compute_percentage(predictions.probabilities.argmax(1) == predictions.labels)
+    return compute_percentage(predictions.outputs.argmax(1) == predictions.labels)
 
 
 def compute_recalls(predictions: Predictions) -> dict[int, float]:
@@ -84,17 +87,24 @@ def score_targets(targets: Sequence[Predictions]) -> dict[str, float | None]:
     }
 
 
-def compute_auc(predictions: Predictions) -> float | None:
-    """Return the one-vs-rest ROC AUC, averaged over the classes that have both kinds of sample."""
-    from sklearn.metrics import auc, roc_curve  # half the time of `roc_auc_score`
+def score_rankings(predictions: Predictions) -> dict[int, tuple[float, float]]:
+    """Return the one-vs-rest ROC AUC and average precision of each class that some samples have."""
+    from sklearn.metrics import auc, roc_curve  # one sort for both metrics
 
     probabilities, labels = predictions
-    areas = [
-        auc(*roc_curve((labels == label).numpy(), probabilities[:, label].numpy())[:2])
-        for label in labels[labels >= 0].unique().tolist()
-        if (labels != label).any()
-    ]
-    return 100 * fmean(areas) if areas else None
+    scores = {}
+    for label in labels[labels >= 0].unique().tolist():
+        is_positive = (labels == label).numpy()
+        if not is_positive.all():
+            curve = roc_curve(is_positive, probabilities[:, label].numpy(), drop_intermediate=False)
+            false_rates, recalls, _ = curve
+            true_counts = recalls[1:] * is_positive.sum()
+            precisions = true_counts / (true_counts + false_rates[1:] * (~is_positive).sum())
+            scores[label] = (
+                100 * auc(false_rates, recalls),
+                100 * float(np.diff(recalls) @ precisions),
+            )
+    return scores
 
 
 def compute_log_loss(predictions: Predictions) -> float:
@@ -106,7 +116,7 @@ def compute_log_loss(predictions: Predictions) -> float:
 
 def compute_calibration_error(predictions: Predictions, bin_count: int = 10) -> float:
     """Return the expected calibration error of the confidence, over equal-width bins."""
-    confidences, predicted = predictions.probabilities.double().max(1)
+    confidences, predicted = predictions.outputs.double().max(1)
     bin_indices = (confidences * bin_count).long().clamp(max=bin_count - 1)
     overconfidence = confidences - (predicted == predictions.labels).double()
     return 100 * float(bin_indices.bincount(overconfidence).abs().sum()) / len(confidences)
@@ -118,7 +128,7 @@ def score_classes(predictions: Predictions, classes: Sequence[str]) -> dict[str,
 
     names = [*classes, UNKNOWN_CLASS]
     labels = predictions.labels.where(predictions.labels >= 0, len(classes)).numpy()
-    predicted = predictions.probabilities.argmax(1).numpy()
+    predicted = predictions.outputs.argmax(1).numpy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # with few rows of each
         precisions, recalls, _, counts = precision_recall_fscore_support(
@@ -136,16 +146,24 @@ def score_classes(predictions: Predictions, classes: Sequence[str]) -> dict[str,
 
 
 def compute_all_metrics(predictions: Predictions | None, classes: Sequence[str]) -> dict[str, Any]:
-    """Return `score_domain`, with the metrics of the probabilities and those of each class."""
+    """Return `score_domain`, with an interval, the probabilities' metrics and each class's."""
     if predictions is None:
-        unscored = dict.fromkeys(["auc", "log_loss", "calibration_error"])
-        return {**score_domain(None), **unscored, "classes": {}}
+        unscored = dict.fromkeys(["auc", "average_precision", "log_loss", "calibration_error"])
+        return {**score_domain(None), **Estimate().to_record("accuracy"), **unscored, "classes": {}}
+    is_correct = predictions.outputs.argmax(1) == predictions.labels
+    rankings = score_rankings(predictions)
+    precisions = {classes[label]: precision for label, (_, precision) in rankings.items()}
     return {
         **score_domain(predictions),
-        "auc": compute_auc(predictions),
+        **estimate_accuracy(is_correct.numpy()).to_record("accuracy"),
+        "auc": fmean(auc for auc, _ in rankings.values()) if rankings else None,
+        "average_precision": fmean(precisions.values()) if rankings else None,
         "log_loss": compute_log_loss(predictions),
         "calibration_error": compute_calibration_error(predictions),
-        "classes": score_classes(predictions, classes),
+        "classes": {
+            name: scores | {"average_precision": precisions.get(name)}
+            for name, scores in score_classes(predictions, classes).items()
+        },
     }
 
 

@@ -47,7 +47,7 @@ class ResultSet:
         self.index: ResultIndex = {}
         for key, results in index.items():
             if (key.dataset, key.dataset_fingerprint) == (dataset, dataset_fingerprint):
-                scored = {seed: r for seed, r in results.items() if r["accuracy"] is not None}
+                scored = {seed: r for seed, r in results.items() if r.get("accuracy") is not None}
                 if scored:
                     self.index[key] = scored
         self.results = [result for results in self.index.values() for result in results.values()]

@@ -35,6 +35,7 @@ def describe_run(
     return {
         "config": settings.to_dict(),
         "classes": list(task.classes),
+        "label_format": task.label_format,
         "input": asdict(task.input_spec),
         "attribute_format": task.attribute_format,
         "front": preprocessor.state_dict() if preprocessor else None,
@@ -44,7 +45,8 @@ def describe_run(
         "calibration": None,  # until the last step
         # Each column is sorted separately, so that no row of the table is stored.
         "column_reference": None if task.source_rows is None else task.source_rows.sort(0).values,
-        "estimator": None,  # `DriftClassifier` keeps its labels and column names here
+        "late_row_hashes": [value for hashes in task.row_hashes.values() for value in hashes],
+        "estimator": None,  # an estimator keeps its labels and column names here
     }
 
 
@@ -155,6 +157,6 @@ def restore_model(checkpoint: Checkpoint, device: torch.device) -> tuple[nn.Modu
 
 def restore_table(checkpoint: Checkpoint, device: str | torch.device) -> tabular.FittedTable:
     """The inverse of `build_table_checkpoint`."""
-    device = tabular.select_device(device)
-    predictor = methods.tabular.Predictor(checkpoint["predictor"]).to(device)
+    device = tabular.select_predictor_device(device)
+    predictor = methods.tabular.restore_predictor(checkpoint["predictor"]).to(device)
     return tabular.FittedTable(predictor, device, checkpoint["findings"])

@@ -3,11 +3,13 @@
 import os
 import sys
 import warnings
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -25,6 +27,24 @@ class Inputs(NamedTuple):
     samples: Samples
     attribute: Tensor | None = None  # (N,) in float64, with NaN where a row has no value
 
+    def hash_rows(self) -> np.ndarray:
+        """Return a hash (N,) of each raw row or image file name, with its attribute value."""
+        if isinstance(self.samples, Tensor):
+            columns = list(self.samples.T.numpy())
+        else:
+            columns = [
+                np.array([zlib.crc32(os.fsencode(Path(str(path)).name)) for path in self.samples])
+            ]
+        if self.attribute is not None:
+            columns.append(self.attribute.numpy())
+        return table.duplicates.hash_rows(columns, len(self.samples))
+
+    def match_rows(self, hashes: Sequence[int]) -> np.ndarray:
+        """Return whether each row has one of `hashes`.   -> (N,)"""
+        if not hashes:
+            return np.zeros(len(self.samples), bool)
+        return np.isin(self.hash_rows(), np.array(hashes, np.uint64))
+
 
 class DriftWarning(UserWarning):
     """The rows to predict differ from the training rows, though they fit the schema."""
@@ -40,8 +60,10 @@ class InputReader:
     attribute_format: Mapping[str, Any] | None = None
     embeddings: str | None = None  # a .npy file that has the features of a table's rows
 
-    def read_inputs(self, source: Any) -> Inputs:
+    def read_inputs(self, source: Any, allows_blank_columns: bool = False) -> Inputs:
         """Read a path, a table, a data frame, a PIL image, a tensor or an array."""
+        if isinstance(source, Inputs):
+            return source
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
             if not is_table_file(path):
@@ -51,7 +73,9 @@ class InputReader:
         if hasattr(source, "iloc"):
             source = table.convert_frame(source if source.ndim == 2 else source.to_frame().T)
         if isinstance(source, table.Table):
-            return Inputs(self.encode_table(source), self.read_attribute(source))
+            return Inputs(
+                self.encode_table(source, allows_blank_columns), self.read_attribute(source)
+            )
         return Inputs(self.convert_array(source))
 
     def read_attribute(self, rows: table.Table) -> Tensor | None:

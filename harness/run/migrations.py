@@ -2,7 +2,8 @@
 
 Format 2 added "white" and "cuda_rng", format 3 tables and frozen backbones, format 4 the
 column types and the method's fingerprint, format 5 calibration, column drift and more metrics,
-and format 6 the attribute's format and, in place of a trainer, the predictor for vectors.
+format 6 the attribute's format and, in place of a trainer, the predictor for vectors, and format 7
+numeric targets and the hashes of the late rows.
 A trainer's state dict is upgraded by the trainer's own `load_state_dict`, because users also save
 and load it without the harness.
 """
@@ -14,7 +15,7 @@ import torch
 
 from .. import data, methods
 
-FORMAT = 6  # of checkpoint.pt and result.json
+FORMAT = 7  # of checkpoint.pt and result.json
 UNKNOWN_REVISION = dict.fromkeys(["source", "commit", "method"])
 
 
@@ -52,6 +53,8 @@ def migrate_checkpoint(checkpoint: dict[str, Any], version: int, path: Path) -> 
     if version < 6:
         checkpoint["attribute_format"] = None
         migrate_vector_trainer(checkpoint)
+    if version < 7:
+        checkpoint |= {"label_format": None, "late_row_hashes": []}
     migrate_config(checkpoint["config"])
     return checkpoint
 
@@ -84,7 +87,7 @@ def migrate_record(record: Any, path: Path) -> dict[str, Any]:
         if "shift" not in record:
             migrate_config(record["config"])
             record["revision"] = UNKNOWN_REVISION | record.get("revision", {})
-            if "study" not in record:
+            if "study" not in record and "target" not in record["data"]:
                 migrate_result(record)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result of this program ({error})") from error
@@ -92,6 +95,8 @@ def migrate_record(record: Any, path: Path) -> dict[str, Any]:
 
 
 def migrate_result(result: dict[str, Any]) -> None:
+    """Upgrade a result of format 6 or older."""
+    result["data"]["target"] = "classes"
     result["data"].setdefault("dated", False)
     if "folder" not in result["data"]:
         result["data"]["folder"] = infer_dataset_fingerprint(result)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import data, images
-from ..training import loop, scoring, tabular
+from ..training import late_labels, loop, tabular
 from ..training.batches import convert_to_float
 from ..training.models import ModelConfig
 from ..training.registry import BASELINE, PAPER_METHOD
@@ -19,6 +19,7 @@ from .results import build_result, get_findings, list_domain_names
 from .resume import train_or_resume
 from .settings import Settings, get_baseline_settings, resolve_settings
 from .storage import Checkpoint, Result
+from .verdict import build_verdict
 
 TaskReader = Callable[[data.DataConfig, ModelConfig, str | None, str], data.Task]
 
@@ -44,8 +45,8 @@ def load_task(
             data_config = replace(data_config, schema=stored_spec)
     model_config = settings.extract_config(ModelConfig)
     task = reader(data_config, model_config, settings.weights, settings.device)
-    if tabular.is_tabular(settings, task) and not (checkpoint and "trainer" in checkpoint):
-        task = tabular.train_on_late_labels(task)
+    is_tabular = tabular.is_tabular(settings, task) and not (checkpoint and "trainer" in checkpoint)
+    task = late_labels.exclude_from_scoring(task, trains_on_all=is_tabular)
     return loop.shuffle_probe_order(task, settings)
 
 
@@ -89,7 +90,9 @@ def run_pipeline(overrides: Mapping[str, Any], reader: TaskReader = read_task) -
                 )
             results.append(baseline_result)
             if "verdict" not in result:
-                result["verdict"] = scoring.compare_models(trainer.model, baseline.model, task)
+                result["verdict"] = build_verdict(
+                    trainer.model, baseline.model, task, settings, directory
+                )
                 storage.save_result(directory, result)
         storage.write_plot(directory / storage.PLOT, plots.plot_run(results, task.classes))
     print(report.format_report(results, finding_names=get_findings(trainer, task)))

@@ -12,17 +12,19 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..evaluation.comparison import get_estimate
+from ..evaluation.targets import get_target_type
 from .report import (
-    METRIC_TITLES,
     SHOWN_COLUMN_COUNT,
     format_method_name,
-    format_percent,
+    format_metric,
     format_title,
 )
 from .storage import PNG_SOFTWARE_TAG, Result
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Painter = Callable[[Axes], None]
 
 CLASS_COLOURS = "C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9"  # grey is for all others
 
@@ -34,10 +36,10 @@ def use_plain_text(function: Callable[P, T]) -> Callable[P, T]:
 
 @use_plain_text
 def plot_accuracy(results: Sequence[Result], styles: Sequence[dict[str, Any]] = ()) -> bytes:
-    """Return a PNG with an accuracy curve for each result of one task, in matplotlib `styles`."""
+    """Return a PNG with a curve of scores for each result of one task, in matplotlib `styles`."""
     figure = Figure(figsize=(7.5, 3.8 if len(results) < 5 else 5), dpi=120, layout="constrained")
     axes = figure.subplots()
-    draw_accuracy(axes, results, styles)
+    draw_headlines(axes, results, styles)
     label_axes([axes], results[0], format_run_title(results[0]))
     figure.legend(loc="outside lower center", ncols=4 if len(results) < 3 else 3, frameon=False)
     return render_png(figure)
@@ -45,28 +47,31 @@ def plot_accuracy(results: Sequence[Result], styles: Sequence[dict[str, Any]] = 
 
 @use_plain_text
 def plot_run(results: Sequence[Result], classes: Sequence[str]) -> bytes:
-    """Return a run's PNG: accuracy if anything was scored, drift, and the predicted classes."""
+    """Return a run's PNG: the scores if there are any, drift, and the predictions."""
     result = results[0]
-    if result["domains"][0]["shares"] is None:
+    if result["domains"][0]["drift"] is None:
         return plot_accuracy(results)
-    painters: list[Callable[[Axes], None]] = []
-    if result["accuracy"] is not None:
-        painters.append(lambda axes: draw_accuracy(axes, results))
+    target_type = get_target_type(result)
+    painters: list[Painter] = []
+    if result[target_type.headline] is not None:
+        painters.append(partial(draw_headlines, results=results))
         if result["overall"]:
-            painters.append(lambda axes: draw_rates(axes, result))
-    painters.append(lambda axes: draw_drift(axes, result))
+            painters.append(partial(METRIC_PANELS[target_type.name][0], result=result))
+    painters.append(partial(draw_drift, result=result))
     if result["column_drift"]:
-        painters.append(lambda axes: draw_column_drift(axes, result))
-    painters.append(lambda axes: draw_class_proportions(axes, result, classes))
+        painters.append(partial(draw_column_drift, result=result))
+    painters.append(partial(PREDICTION_PANELS[target_type.name], result=result, classes=classes))
     return render_png(stack_panels(painters, result, format_run_title(result)))
 
 
 @use_plain_text
 def plot_evaluation(record: dict[str, Any]) -> Figure:
-    """Return the figure of `--evaluate`: the metrics of any labelled samples, and column drift."""
+    """Return the figure of `--evaluate`: any metrics and comparison, and column drift."""
     painters = []
     if record["overall"]["count"]:
-        painters += [draw_rates, draw_log_loss, draw_class_rates]
+        painters += METRIC_PANELS[get_target_type(record).name]
+    if record["against"]:
+        painters.append(draw_difference)
     if record["column_drift"] or not painters:
         painters.append(draw_column_drift)
     return stack_panels(
@@ -74,7 +79,28 @@ def plot_evaluation(record: dict[str, Any]) -> Figure:
     )
 
 
-def stack_panels(painters: Sequence[Callable[[Axes], None]], result: Result, title: str) -> Figure:
+@use_plain_text
+def plot_walk_forward(record: dict[str, Any]) -> Figure:
+    """Return each model's score in each period, and its difference from the first model."""
+    target_type = get_target_type(record)
+    runs = {name: record | scores for name, scores in record["models"].items()}
+    reference, *others = runs
+
+    def draw_scores(axes: Axes) -> None:
+        for index, (name, run) in enumerate(runs.items()):
+            draw_metric(axes, run, target_type.headline, f"C{index}", f" {name[:16]}")
+        axes.set(ylabel=target_type.title)
+
+    def draw_differences(axes: Axes) -> None:
+        for index, name in enumerate(others, 1):
+            draw_metric(axes, runs[name], "difference", f"C{index}", f" {name[:16]}")
+        axes.axhline(0, color="0.45", lw=1)
+        axes.set(ylabel=f"{reference} minus\neach other model")
+
+    return stack_panels([draw_scores, draw_differences], runs[reference], record["input"])
+
+
+def stack_panels(painters: Sequence[Painter], result: Result, title: str) -> Figure:
     """Return a figure with a panel for each of `painters`, over the attribute of `result`."""
     height = 0.8 + 1.8 * len(painters)
     figure = Figure(figsize=(9, height), dpi=120)
@@ -108,14 +134,16 @@ def get_positions(result: Result) -> list[float]:
     return list(range(len(result["domains"])))
 
 
-def draw_accuracy(
+def draw_headlines(
     axes: Axes, results: Sequence[Result], styles: Sequence[dict[str, Any]] = ()
 ) -> None:
+    target_type = get_target_type(results[0])
+    name = target_type.headline
     for result, style in zip(results, styles or [{}] * len(results), strict=True):
-        label = f"{format_method_name(result)}, mean {format_percent(result['accuracy'])}"
-        accuracies = [domain["accuracy"] for domain in result["domains"]]
-        draw_curve(axes, result, accuracies, **{"label": label, **style})
-    axes.set(ylabel="accuracy (%)")
+        label = f"{format_method_name(result)}, mean {format_metric(target_type, result, name)}"
+        values = [domain[name] for domain in result["domains"]]
+        draw_curve(axes, result, values, **{"label": label, **style})
+    axes.set(ylabel=target_type.title)
 
 
 def draw_curve(axes: Axes, result: Result, values: Iterable[float | None], **style: Any) -> None:
@@ -132,13 +160,45 @@ def label_y_axis(axes: Axes, label: str) -> None:
     axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]))
 
 
+def draw_metric(axes: Axes, result: Result, name: str, colour: str, title: str = "") -> None:
+    """Draw the metric `name` of each domain, and its interval if it has one."""
+    target_type = get_target_type(result)
+    title = title or target_type.metric_titles[name]
+    label = f"{title}, {format_metric(target_type, result['overall'], name)} overall"
+    values, lows, highs = zip(*(get_estimate(d, name) for d in result["domains"]), strict=True)
+    draw_curve(axes, result, values, color=colour, label=label)
+    limits = np.array([lows, highs], float)
+    axes.vlines(get_positions(result), *limits, color=colour, alpha=0.3, lw=3)
+
+
 def draw_rates(axes: Axes, result: Result) -> None:
     colours = {"accuracy": "C0", "balanced_accuracy": "C1", "auc": "C2", "majority_rate": "0.6"}
     for name, colour in colours.items():
-        label = f"{METRIC_TITLES[name]}, {format_percent(result['overall'][name])} overall"
-        values = [domain[name] for domain in result["domains"]]
-        draw_curve(axes, result, values, color=colour, label=label)
+        draw_metric(axes, result, name, colour)
     axes.set(ylabel="%")
+
+
+def draw_errors(axes: Axes, result: Result) -> None:
+    for name, colour in {"rmse": "C0", "mae": "C1", "baseline_rmse": "0.6"}.items():
+        draw_metric(axes, result, name, colour)
+    label_y_axis(axes, "error")
+
+
+def draw_bias(axes: Axes, result: Result) -> None:
+    draw_metric(axes, result, "bias", "0.2")
+    axes.axhline(0, color="0.45", lw=1)
+    axes.set(ylabel="prediction\nminus label")
+
+
+def draw_r2(axes: Axes, result: Result) -> None:
+    draw_metric(axes, result, "r2", "0.2")
+    axes.set(ylabel="R²")
+
+
+def draw_difference(axes: Axes, result: Result) -> None:
+    draw_metric(axes, result, "difference", "C3", "difference")
+    axes.axhline(0, color="0.45", lw=1)
+    axes.set(ylabel=f"{get_target_type(result).title} minus\n{result['against'][-20:]}")
 
 
 def draw_log_loss(axes: Axes, result: Result) -> None:
@@ -172,6 +232,11 @@ def draw_drift(axes: Axes, result: Result) -> None:
     label_y_axis(axes, "drift\n(1: like the sources)")
 
 
+def draw_mean_prediction(axes: Axes, result: Result, classes: Sequence[str]) -> None:
+    draw_curve(axes, result, [domain["mean_prediction"] for domain in result["domains"]])
+    axes.set(ylabel="mean prediction")
+
+
 def draw_class_proportions(axes: Axes, result: Result, classes: Sequence[str]) -> None:
     """Stack the most frequently predicted classes, and the sum of the others."""
     percentages = 100 * np.array([domain["shares"] for domain in result["domains"]]).T
@@ -185,6 +250,14 @@ def draw_class_proportions(axes: Axes, result: Result, classes: Sequence[str]) -
     colours = [*CLASS_COLOURS, "0.85"]
     axes.stackplot(get_positions(result), *layers, labels=names, colors=colours, alpha=0.8)
     axes.set(ylabel="predicted (%)", ylim=(0, 100))
+
+
+# By target type: the panels of the metrics, and the panel of the predictions.
+METRIC_PANELS = {
+    "classes": [draw_rates, draw_log_loss, draw_class_rates],
+    "numbers": [draw_errors, draw_bias, draw_r2],
+}
+PREDICTION_PANELS = {"classes": draw_class_proportions, "numbers": draw_mean_prediction}
 
 
 def label_axes(panels: list[Axes], result: Result, title: str) -> None:

@@ -5,6 +5,8 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from .. import data
+from ..evaluation import comparison
+from ..evaluation.targets import Target, get_target_type
 from .storage import Result
 
 if TYPE_CHECKING:
@@ -17,14 +19,7 @@ ORIGINS = {
     "synthetic": "synthetic data",
     "user's": "your own files",
 }
-METRIC_TITLES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced",
-    "auc": "AUC",
-    "log_loss": "log loss",
-    "calibration_error": "ECE",
-    "majority_rate": "majority",
-}
+NUMBER_FORMATS = {"log_loss": ".3f", "r2": ".3f"}  # other metrics have their target's unit
 MAX_CLASS_COLUMNS = 4  # with more classes, precision and recall are shown only overall
 MAX_CLASS_ROWS = 50
 SHOWN_COLUMN_COUNT = 6  # of the columns that drifted most
@@ -48,6 +43,18 @@ def format_method_name(result: Result) -> str:
 
 def format_percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def format_metric(target_type: type[Target], record: dict[str, Any], name: str) -> str:
+    """Return the metric `name` of `record`. An earlier release did not store all metrics."""
+    if record.get(name) is None:
+        return "-"
+    return format(record[name], NUMBER_FORMATS.get(name, target_type.number_format))
+
+
+def format_interval(target_type: type[Target], record: dict[str, Any], name: str) -> str:
+    low, high = (format_metric(target_type, record, f"{name}_{end}") for end in ("low", "high"))
+    return "-" if low == "-" else f"{low} to {high}"
 
 
 def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -74,8 +81,7 @@ def format_report(results: Sequence[Result], finding_names: Iterable[str] = ()) 
             lines.append(describe_finding(format_method_name(result), name, result[name]))
     lines.append(f"Training took {result['seconds']:.0f} s on {result['device']}.")
     if len(results) > 1 and (verdict := result.get("verdict")):
-        question = "Did adaptation help, judged without target labels?"
-        lines += ["", f"{question} {verdict['says'].capitalize()}.", verdict["why"]]
+        lines += ["", f"Did adaptation help? {verdict['says'].capitalize()}.", verdict["why"]]
     return "\n".join(lines)
 
 
@@ -87,20 +93,26 @@ def is_off_grid(domain: dict[str, Any]) -> bool:
 def build_score_rows(results: Sequence[Result]) -> list[list[str]]:
     """Return a header and a row for each domain, with two columns for each result."""
 
-    def format_scores(records: Sequence[Result], balanced_key: str) -> list[str]:
-        scores = [record[key] for record in records for key in ("accuracy", balanced_key)]
-        return list(map(format_percent, [*scores, records[0]["majority_rate"]]))
+    target_type = get_target_type(results[0])
 
-    headings = [text for result in results for text in (format_method_name(result), "balanced")]
-    rows = [["domain", "role", "scored", *headings, "majority"]]
+    def format_scores(records: Sequence[Result], names: Iterable[str]) -> list[str]:
+        *own_names, constant_name = names
+        cells = [format_metric(target_type, r, name) for r in records for name in own_names]
+        return [*cells, format_metric(target_type, records[0], constant_name)]
+
+    _, second_title, constant_title = (
+        target_type.metric_titles[name] for name in target_type.summary_names
+    )
+    headings = [text for result in results for text in (format_method_name(result), second_title)]
+    rows = [["domain", "role", "scored", *headings, constant_title]]
     for records in zip(*(result["domains"] for result in results), strict=True):
         domain = records[0]
         role = "probe*" if is_off_grid(domain) else domain["role"]
-        scores = format_scores(records, "balanced_accuracy")
+        scores = format_scores(records, target_type.summary_names)
         rows.append([domain["name"], role, str(domain["count"]), *scores])
-    if results[0]["accuracy"] is not None:
-        rows.append(["mean", "", "", *format_scores(results, "class_mean")])
-        worst = [text for result in results for text in (format_percent(result["worst"]), "")]
+    if results[0][target_type.headline] is not None:
+        rows.append(["mean", "", "", *format_scores(results, target_type.summary_names.values())])
+        worst = [text for r in results for text in (format_metric(target_type, r, "worst"), "")]
         rows.append(["worst", "", "", *worst, ""])
     return rows
 
@@ -108,14 +120,16 @@ def build_score_rows(results: Sequence[Result]) -> list[list[str]]:
 def describe_scores(results: Sequence[Result]) -> list[str]:
     """Return the notes under the table."""
     result, *baselines = results
-    if result["accuracy"] is None:
+    target_type = get_target_type(result)
+    title = target_type.title
+    if result[target_type.headline] is None:
         lines = ["Trained, but there is nothing labelled to score beyond the sources."]
     else:
         if result["config"]["backtest"]:
-            lines = ["Accuracy (%) in a back-test: the scored samples were also unlabelled probes."]
+            lines = [f"{title} in a back-test: the scored samples were also unlabelled probes."]
         else:
             samples = f"held-out {result['scored_on']} samples"
-            lines = [f"Accuracy (%) of the last checkpoint on {samples}."]
+            lines = [f"{title} of the last checkpoint on {samples}."]
         domains = result["domains"]
         if not any(domain["in_mean"] and domain["role"] == "source" for domain in domains):
             off_grid = " and off-grid probes (*)" if any(map(is_off_grid, domains)) else ""
@@ -123,7 +137,7 @@ def describe_scores(results: Sequence[Result]) -> list[str]:
         for baseline in baselines:
             names = f"{format_method_name(result)} against {format_method_name(baseline)}"
             lines.append(f"{names}: {result['accuracy'] - baseline['accuracy']:+.1f} points.")
-    lines.append("Balanced accuracy is the mean recall; majority is the largest class's rate.")
+    lines.append(target_type.summary_legend)
     for record in results:
         if record["never_predicted"]:
             class_names = data.format_name_list(record["never_predicted"])
@@ -144,41 +158,118 @@ def format_evaluation(record: dict[str, Any]) -> str:
     lines = [f"note: {note}" for note in record["notes"]]
     if record["overall"]["count"]:
         lines += [f"{record['input']}, by {record['data']['attribute']}", ""]
-        lines += [*format_metrics(record), ""]
-        lines.append("All but log loss are in percent. ECE is the expected calibration error.")
+        lines += [*format_metrics(record), "", get_target_type(record).legend]
+    if record["against"]:
+        lines += ["", *format_comparison(record), ""]
     return "\n".join([*lines, *describe_column_drift(record)])
+
+
+def format_comparison(record: dict[str, Any]) -> list[str]:
+    """Return a table of the differences from the model `record["against"]`, and the conclusion."""
+    target_type = get_target_type(record)
+    rows = [["domain", "compared", "difference", "95% interval"]]
+    for domain in [*record["domains"], {**record["overall"], "name": "overall"}]:
+        if domain["compared_count"]:
+            difference = format_metric(target_type, domain, "difference")
+            interval = format_interval(target_type, domain, "difference")
+            rows.append([domain["name"], str(domain["compared_count"]), difference, interval])
+    conclusion = describe_comparison(target_type, record["overall"], record["against"])
+    return [*align_columns(rows), "", conclusion] if len(rows) > 1 else [conclusion]
+
+
+def describe_comparison(
+    target_type: type[Target], scores: dict[str, Any], other_name: str, name: str = "this model"
+) -> str:
+    """Return the conclusion from `scores`, which `comparison.compare_decisions` describes."""
+    if scores["difference"] is None:
+        text = f"No label compares {name} with {other_name}."
+        if scores["difference_high"] is None:
+            return text
+        return (
+            f"{text} They disagree on {scores['disagreement']:.1f}% of the unlabelled samples, "
+            "so their accuracies differ by at most that."
+        )
+    conclusion = {
+        comparison.HELPED: f"{name} is better than {other_name}",
+        comparison.HARMED: f"{name} is worse than {other_name}",
+        comparison.UNSURE: f"{name} and {other_name} do not differ significantly",
+    }[comparison.find_conclusion(target_type, scores)]
+    return (
+        f"On {scores['compared_count']:,} labelled samples, {conclusion}: the difference in "
+        f"{target_type.metric_titles[target_type.headline]} is "
+        f"{format_metric(target_type, scores, 'difference')} "
+        f"(95% interval {format_interval(target_type, scores, 'difference')})."
+    )
+
+
+def format_walk_forward(record: dict[str, Any]) -> str:
+    """Return the text of `--walk-forward`: the scores, and each comparison's conclusion."""
+    target_type = get_target_type(record)
+    runs = record["models"]
+    reference, *others = runs
+    headings = [text for name in others for text in (name, "difference", "95% interval")]
+    rows = [["period", "scored", reference, *headings]]
+    scores_by_model = [
+        [*run["domains"], run["overall"] | {"name": "overall"}] for run in runs.values()
+    ]
+    for first, *other_scores in zip(*scores_by_model, strict=True):
+        cells = [format_metric(target_type, first, target_type.headline)]
+        for scores in other_scores:
+            cells += [
+                format_metric(target_type, scores, name)
+                for name in (target_type.headline, "difference")
+            ]
+            cells.append(format_interval(target_type, scores, "difference"))
+        rows.append([first["name"], str(first["count"]), *cells])
+    lines = [f"note: {note}" for note in record["notes"]]
+    lines += [
+        f"{target_type.title} on {record['input']}, with labels {record['delay']} period(s) late",
+        "",
+    ]
+    lines += [*align_columns(rows), "", f"A difference is {reference} minus the model before it."]
+    for name in others:
+        scores = runs[name]["overall"]
+        scores = scores | {"compared_count": scores["count"]}
+        lines.append(describe_comparison(target_type, scores, name, reference))
+    return "\n".join(lines)
 
 
 def format_metrics(record: dict[str, Any]) -> list[str]:
     """Return a table of the metrics of each scored target domain, and one of each class's."""
     scored = [d for d in record["domains"] if d["count"] and d.get("in_mean", True)]
     scored.append({**record["overall"], "name": "overall"})
-    rows = [["domain", "scored", *METRIC_TITLES.values()]]
+    target_type = get_target_type(record)
+    headline_title, *titles = target_type.metric_titles.values()
+    rows = [["domain", "scored", headline_title, "95% interval", *titles]]
     for domain in scored:
-        cells = {name: format_percent(domain[name]) for name in METRIC_TITLES}
-        cells["log_loss"] = f"{domain['log_loss']:.3f}"
-        rows.append([domain["name"], str(domain["count"]), *cells.values()])
-    return [*align_columns(rows), "", *format_class_metrics(scored)]
+        headline, *cells = (
+            format_metric(target_type, domain, name) for name in target_type.metric_titles
+        )
+        interval = format_interval(target_type, domain, target_type.headline)
+        rows.append([domain["name"], str(domain["count"]), headline, interval, *cells])
+    return align_columns(rows) + format_class_metrics(scored)
 
 
 def format_class_metrics(scored: Sequence[dict[str, Any]]) -> list[str]:
-    """Return a table of precision and recall. The last of the `scored` domains is "overall"."""
+    """Return a table of any classes' precision and recall. The last of `scored` is "overall"."""
 
     def format_rates(scores: dict[str, Any]) -> list[str]:
         return [format_percent(scores.get(name)) for name in ("precision", "recall")]
 
-    classes = scored[-1]["classes"]
+    classes = scored[-1].get("classes")
+    if not classes:
+        return []
     if len(classes) <= MAX_CLASS_COLUMNS:
         rows = [["precision / recall", *classes]]
         for domain in scored:
             rates = [format_rates(domain["classes"].get(name, {})) for name in classes]
             rows.append([domain["name"], *(f"{first} / {second:>5}" for first, second in rates)])
-        return align_columns(rows)
+        return ["", *align_columns(rows)]
     rows = [["class", "scored", "precision", "recall"]]
     rows += [
         [name, str(scores["count"]), *format_rates(scores)] for name, scores in classes.items()
     ]
-    lines = align_columns(rows[: 1 + MAX_CLASS_ROWS])
+    lines = ["", *align_columns(rows[: 1 + MAX_CLASS_ROWS])]
     if len(classes) > MAX_CLASS_ROWS:
         lines.append(f"The JSON file has {len(classes) - MAX_CLASS_ROWS:,} more classes.")
     return lines
@@ -188,6 +279,15 @@ def describe_column_drift(record: dict[str, Any]) -> list[str]:
     columns = record["column_drift"][:SHOWN_COLUMN_COUNT]
     entries = [f"{column['column']} ({column['distance']:.2f})" for column in columns]
     return [f"Columns that drifted most, from 0 to 1: {', '.join(entries)}."] if entries else []
+
+
+def tabulate_metrics(record: dict[str, Any]) -> "DataFrame":
+    """Return a row for each domain and one named "overall", and a column for each metric."""
+    import pandas as pd
+
+    rows = {domain["name"]: domain for domain in record["domains"]} | {"overall": record["overall"]}
+    names = [name for name in record["overall"] if name != "classes"]
+    return pd.DataFrame.from_dict(rows, "index")[names].apply(pd.to_numeric)
 
 
 def tabulate_column_drift(record: dict[str, Any]) -> "DataFrame":

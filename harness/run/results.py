@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import data
+from ..evaluation.targets import get_task_target
 from ..training import scoring
 from ..training.calibration import apply_calibration
 from ..training.tabular import Trained
@@ -40,6 +41,7 @@ def build_result(
             "folder": task.dataset_fingerprint,
             "attribute": task.attribute,
             "dated": task.is_dated,
+            "target": get_task_target(task).name,
         },
         "revision": provenance.describe_revision() | {"method": description["method_fingerprint"]},
         "torch": str(torch.__version__),

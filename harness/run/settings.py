@@ -35,7 +35,7 @@ class Settings(TrainingConfig):
     backtest: bool = define_setting(False, "also use the scored samples, unlabelled, as probes")
     table: str | None = define_setting(None, "CSV, TSV, Parquet or Excel file to train on")
     label: str | None = define_setting(
-        None, "the table's column of classes; a row with a blank label is unlabelled"
+        None, "the table's column to predict; a row with a blank label is unlabelled"
     )
     attribute: str | None = define_setting(
         None, "the table's column of numbers or dates along which the data drifts"
@@ -50,11 +50,12 @@ class Settings(TrainingConfig):
     bins: int = define_setting(
         0,
         "number of equal-frequency bins for --attribute; 0 uses one domain per value for up to 24 "
-        "distinct values, otherwise about 10 bins",
+        "distinct values, otherwise about 10 bins. --evaluate also takes a calendar period, "
+        "such as M",
         high=1000,
     )
     baseline: bool = define_setting(
-        False, "also train source-only, and compare the two models without target labels"
+        False, "also train source-only, and compare the two models on the target domains"
     )
     out: str | None = define_setting(None, "the run directory (default: a new one in runs/)")
     save_every: float = define_setting(15.0, "seconds between checkpoints")
@@ -179,7 +180,9 @@ def check_applicable(overrides: Mapping[str, Any], settings: Settings) -> None:
         "frozen": (is_resnet50, "--encoder resnet50"),
         "finetune": (is_timm, "--encoder timm:NAME"),
         "backtest": (bool(settings.sources), "--sources"),
-        "balanced": (is_table, "a --table"),
+        "balanced": (is_table and not settings.regression, "a --table with classes"),
+        "baseline": (not settings.regression, "classes, as source-only cannot predict a number"),
+        "regression": (dataset.path_setting == "table", "a --table"),
         "table": (dataset.path_setting == "table", "no other --dataset"),
         **dict.fromkeys(table_settings, (is_table, "a --table")),
     }

@@ -18,6 +18,7 @@ from . import migrations
 CHECKPOINT = "checkpoint.pt"
 RESULT = "result.json"
 PLOT = "accuracy.png"
+SELECTION = "selected.json"
 PNG_SOFTWARE_TAG = "continuous-domain-adaptation"  # in the metadata of every plot
 
 Checkpoint = dict[str, Any]
@@ -111,6 +112,16 @@ def save_json(path: Path, record: dict[str, Any]) -> None:
     text = json.dumps(record, indent=1, ensure_ascii=False) + "\n"
     contents = text.encode(errors="backslashreplace")  # a file name need not be valid UTF-8
     write_atomically(path, contents)
+
+
+def save_selection(directory: Path, row_hashes: list[int]) -> None:
+    """Record the rows that the run has proposed for labelling, which are no fair sample."""
+    save_json(directory / SELECTION, {"row_hashes": row_hashes})
+
+
+def load_selection(directory: Path) -> list[int]:
+    path = directory / SELECTION
+    return json.loads(path.read_bytes())["row_hashes"] if path.exists() else []
 
 
 def load_result(path: Path) -> Result:

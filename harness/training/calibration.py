@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import data, methods, vectors
 from ..evaluation import metrics
 from .inference import find_predictor, get_device, predict_probabilities
-from .scoring import concatenate_labels, list_held_out_sources, subsample_domain
+from .scoring import concatenate_labels, list_held_out_sources, sample_domains
 
 MAX_SAMPLE_COUNT = 20_000
 
@@ -34,25 +34,27 @@ def apply_calibration(model: nn.Module, calibration: dict[str, Any]) -> Any:
 
 
 def fit_calibration(model: Any, task: data.Task, balance_classes: bool) -> dict[str, Any]:
-    """Return the arguments of `CalibratedModel`, or an empty dict for a model of images.
+    """Return the arguments of `CalibratedModel`, or an empty dict if the model needs none.
 
     The temperature is fitted to the held-out source rows, and changes no predicted class. With
     `balance_classes`, the offsets divide each probability by its mean over the sources (logit
     adjustment), which gives the probabilities under equally frequent classes.
     """
-    if not isinstance(task.input_spec, vectors.Columns):
+    has_temperature = find_predictor(model) is not None
+    if not isinstance(task.input_spec, vectors.Columns) or (
+        has_temperature and not balance_classes
+    ):
         return {}
     calibration: dict[str, Any] = {"temperature": 1.0, "offsets": [0.0] * len(task.classes)}
-    has_temperature = find_predictor(model) is not None
     if not has_temperature and (held_out := sample_held_out(task)):
         calibration["temperature"] = methods.tabular.fit_temperature(
             *predict_domains(model, held_out)
         )
     if balance_classes:
         predictions = predict_domains(
-            apply_calibration(model, calibration), sample_domains(task.sources)
+            apply_calibration(model, calibration), sample_domains(task.sources, MAX_SAMPLE_COUNT)
         )
-        mean_probabilities = predictions.probabilities.mean(0).clamp(min=metrics.MIN_PROBABILITY)
+        mean_probabilities = predictions.outputs.mean(0).clamp(min=metrics.MIN_PROBABILITY)
         calibration["offsets"] = (-mean_probabilities.log()).tolist()
     return calibration
 
@@ -72,15 +74,10 @@ def sample_held_out(task: data.Task) -> list[data.Domain]:
     held_out = list_held_out_sources(task)
     held_out_labels = concatenate_labels(held_out)
     labels = torch.cat([concatenate_labels(task.sources), held_out_labels])
-    usual_count = int((labels[labels >= 0].bincount() // 10).sum())
+    usual_count = int((labels.unique(return_counts=True)[1] // 10).sum())
     is_usable = isinstance(task.input_spec, vectors.Columns)  # a benchmark's are its test images
-    return sample_domains(held_out) if is_usable and len(held_out_labels) > usual_count / 2 else []
-
-
-def sample_domains(domains: list[data.Domain]) -> list[data.Domain]:
-    """Return a uniform sample of about `MAX_SAMPLE_COUNT` rows of `domains`."""
-    fraction = MAX_SAMPLE_COUNT / sum(len(domain.inputs) for domain in domains)
-    return [subsample_domain(d, 1 + int(fraction * len(d.inputs))) for d in domains]
+    is_representative = len(held_out_labels) > usual_count / 2
+    return sample_domains(held_out, MAX_SAMPLE_COUNT) if is_usable and is_representative else []
 
 
 def predict_domains(model: Any, domains: list[data.Domain]) -> metrics.Predictions:

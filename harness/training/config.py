@@ -48,6 +48,7 @@ class TrainingConfig(cda.Config):
     )
     frozen: int = define_setting(0, "number of ResNet-50's four stages to freeze", high=4)
     finetune: bool = define_setting(False, "train a timm backbone, which is otherwise frozen")
+    regression: bool = define_setting(False, "predict a number: a table's --label is a quantity")
     balanced: bool = define_setting(
         False, "on a table, weight the classes equally, which raises the recall of rare ones"
     )
@@ -70,6 +71,11 @@ class TrainingConfig(cda.Config):
         if self.encoder not in ENCODERS and not self.encoder.startswith("timm:"):
             choices = f"{', '.join(ENCODERS)} and timm:NAME"
             raise ValueError(f"there is no encoder {self.encoder}; choose from {choices}")
+        if self.regression and not self.uses_tabular_learner:
+            raise ValueError(
+                f"--method {self.method} is a classifier, and cannot predict a number; use the "
+                f"default for tables, --method {registry.VECTOR_DEFAULT}"
+            )
         for name, value in self.forced_settings.items():
             object.__setattr__(self, name, value)
 
@@ -82,11 +88,6 @@ class TrainingConfig(cda.Config):
     def uses_tabular_learner(self) -> bool:
         """The method's hook. It is not inherited, as the learner would skip a subclass's code."""
         return vars(registry.get_trainer_type(self.method)).get("uses_tabular_learner", False)
-
-    @property
-    def keeps_outage_columns(self) -> bool:
-        """Only that learner has a second model for the rows that lack such a column."""
-        return self.uses_tabular_learner
 
     @property
     def image_spec(self) -> images.ImageSpec | None:

@@ -26,7 +26,7 @@ def find_predictor(model: nn.Module) -> methods.tabular.Predictor | None:
 def iterate_probabilities(
     model: Any, inputs: IndexableInputs, attribute: Tensor | None = None
 ) -> Iterator[Tensor]:
-    """Yield the class probabilities (n, K) of consecutive chunks of `inputs`, on the CPU.
+    """Yield the class probabilities (n, K), or values (n, 1), of chunks of `inputs`, on the CPU.
 
     Only a predictor of the learner for vectors uses the samples' `attribute` values (N,).
     """
@@ -36,16 +36,18 @@ def iterate_probabilities(
     else:
         batch_size = min(128, 2**19 // shape[-1] ** 2)
     batch_size = max(1, batch_size)
-    if find_predictor(model) is None:
+    predictor = find_predictor(model)
+    if predictor is None:
         for indices in torch.arange(len(inputs)).split(4 * batch_size):
             yield cda.predict(model, convert_to_float(inputs[indices]), batch_size)
     else:
         for indices in torch.arange(len(inputs)).split(batch_size):
             arguments = [inputs[indices], *([] if attribute is None else [attribute[indices]])]
-            yield model(*(tensor.to(get_device(model)) for tensor in arguments)).softmax(1).cpu()
+            outputs = model(*(tensor.to(get_device(model)) for tensor in arguments))
+            yield predictor.apply_activation(outputs).cpu()
 
 
 def predict_probabilities(model: Any, domain: data.Domain) -> Tensor:
-    """Return the class probabilities of all samples of `domain`, on the CPU.   -> (N, K)"""
+    """Return the outputs for all samples of `domain`, on the CPU.   -> (N, K)"""
     chunks = iterate_probabilities(model, domain.inputs, domain.get_attribute_values())
     return torch.cat(list(chunks))

@@ -28,11 +28,11 @@ def limit_size(domains: Sequence[data.Domain]) -> list[data.Domain]:
 
 
 def list_training_domains(
-    labelled: Sequence[data.Domain], unlabelled: Sequence[data.Domain]
+    labelled: Sequence[data.Domain], unlabelled: Sequence[data.Domain], blank_label: float = -1
 ) -> list[data.Domain]:
-    """Return both, limited in size. The labels of `unlabelled` become -1: a benchmark has some."""
+    """Return both, limited in size. A benchmark's `unlabelled` has labels, which become blank."""
     return limit_size(labelled) + [
-        replace(domain, labels=torch.full((len(domain.inputs),), -1))
+        replace(domain, labels=torch.full((len(domain.inputs),), blank_label))
         for domain in limit_size(unlabelled)
     ]
 
@@ -46,6 +46,11 @@ def concatenate_rows(domains: Sequence[data.Domain]) -> tuple[Tensor, Tensor, Te
     indices = torch.repeat_interleave(torch.tensor([len(part) for part in inputs]))
     values = torch.cat([domain.get_attribute_values() for domain in domains])
     return torch.cat(inputs), concatenate_labels(domains), indices, values
+
+
+def concatenate_weights(domains: Sequence[data.Domain]) -> Tensor | None:
+    weights = [domain.weights for domain in domains if domain.weights is not None]
+    return torch.cat(weights) if weights else None
 
 
 def collect_table(task: data.Task) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -1,7 +1,6 @@
-"""Runs a model on the domains of a task, and passes its probabilities to `evaluation`."""
+"""Runs a model on the domains of a task, and passes its outputs to `evaluation`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import data, vectors
-from ..evaluation import column_drift, drift, metrics, verdict
+from ..evaluation import column_drift, drift, metrics
+from ..evaluation.targets import get_task_target
 from .batches import convert_to_float
 from .inference import predict_probabilities
 from .progress import create_progress_bar
@@ -21,6 +21,12 @@ def subsample_domain(domain: data.Domain, max_count: int) -> data.Domain:
     return domain.select_samples(
         torch.randperm(len(domain.inputs), generator=generator)[:max_count]
     )
+
+
+def sample_domains(domains: Sequence[data.Domain], count: int) -> list[data.Domain]:
+    """Return a uniform sample of about `count` samples of `domains`."""
+    total = sum(len(domain.inputs) for domain in domains)
+    return [subsample_domain(d, 1 + int(count / total * len(d.inputs))) for d in domains]
 
 
 def flatten_inputs(domain: data.Domain) -> Tensor:
@@ -51,14 +57,14 @@ def score_model(
 ) -> dict[str, Any]:
     """Return the metrics of `result.json`: the summary over the targets, and "domains".
 
-    `is_detailed` adds AUC, log loss and the metrics of each class, in each domain and "overall".
+    Without `is_detailed`, as on a benchmark, a domain has only accuracies, and "overall" is None.
     """
     predictions = predict_test_domains(model, task, show_progress)
     targets = [predictions[name] for name in task.target_names]
-    score_domain: Callable[[metrics.Predictions | None], dict[str, Any]] = metrics.score_domain
+    target = get_task_target(task)
+    score_domain = target.score_domain if is_detailed else metrics.score_domain
     overall = None
     if is_detailed:
-        score_domain = partial(metrics.compute_all_metrics, classes=task.classes)
         overall = score_domain(metrics.concatenate_predictions(targets or [*predictions.values()]))
     roles = {domain.name: "probe" for domain in task.probes}
     roles |= {domain.name: "source" for domain in task.sources}
@@ -77,7 +83,7 @@ def score_model(
         for name in names
     ]
     return {
-        **metrics.score_targets(targets),
+        **target.score_targets(targets),
         "overall": overall,
         "never_predicted": find_unpredicted_classes(model, task, list(predictions.values())),
         "domains": domain_records,
@@ -98,7 +104,7 @@ def find_unpredicted_classes(
 
 
 def describe_drift(model: nn.Module, task: data.Task) -> dict[str, dict[str, Any]]:
-    """Return each domain's "drift" and predicted class proportions ("shares"), by its name."""
+    """Return each domain's "drift" and a summary of its predictions, by its name."""
     by_size = sorted(task.sources + task.probes + task.test_domains, key=lambda d: len(d.inputs))
     largest_parts = {domain.name: domain for domain in by_size}
     count_per_source = 1 + 1000 // len(task.sources)
@@ -108,11 +114,9 @@ def describe_drift(model: nn.Module, task: data.Task) -> dict[str, dict[str, Any
     descriptions = {}
     for name, domain in largest_parts.items():
         sample = subsample_domain(domain, 2000 if task.preprocessor else 300)
-        probabilities = predict_probabilities(model, sample)
-        proportions = metrics.compute_class_proportions(probabilities).tolist()
         descriptions[name] = {
             "drift": reference.compute_drift(flatten_inputs(subsample_domain(sample, 200))),
-            "shares": [round(proportion, 3) for proportion in proportions],
+            **get_task_target(task).summarize_outputs(predict_probabilities(model, sample)),
         }
     return descriptions
 
@@ -131,34 +135,6 @@ def rank_drifted_columns(task: data.Task) -> list[dict[str, Any]]:
 def list_held_out_sources(task: data.Task) -> list[data.Domain]:
     source_names = {domain.name for domain in task.sources}
     return [domain for domain in task.test_domains if domain.name in source_names]
-
-
-def compare_models(adapted: nn.Module, baseline: nn.Module, task: data.Task) -> dict[str, Any]:
-    """Return the "verdict" of `result.json`. Of the test domains it reads only the sources'."""
-    count_per_probe = (6000 if task.preprocessor else 2400) // max(1, len(task.probes))
-    count_per_probe = min(max(100, count_per_probe), 1000)
-    probes = [
-        subsample_domain(domain, count_per_probe)
-        for domain in task.probes
-        if len(domain.inputs) >= verdict.MIN_DOMAIN_SIZE
-    ]
-    held_out = [subsample_domain(domain, 1000) for domain in list_held_out_sources(task)]
-
-    def predict_with_both(domains: list[data.Domain]) -> list[Tensor]:
-        empty = torch.zeros(0, len(task.classes))
-        return [
-            torch.cat([empty, *(predict_probabilities(model, domain) for domain in domains)])
-            for model in (adapted, baseline)
-        ]
-
-    evidence = verdict.compute_evidence(
-        probe_vectors=list(map(flatten_inputs, probes)),
-        probe_probabilities=predict_with_both(probes),
-        held_out_probabilities=predict_with_both(held_out),
-        held_out_labels=concatenate_labels(held_out),
-        training_labels=concatenate_labels(task.sources),
-    )
-    return verdict.judge_evidence(evidence)
 
 
 def concatenate_labels(domains: Sequence[data.Domain]) -> Tensor:

@@ -1,6 +1,6 @@
 """Read tables, build tasks from them, encode them for prediction, and write them back."""
 
-from . import encoding, manifest, reading, schema, task, writing
+from . import duplicates, encoding, manifest, reading, schema, targets, task, writing
 from .column import make_key, normalize_text
 from .table import Table, convert_frame, convert_to_pandas
 from .task import build_task, load_task
@@ -10,6 +10,7 @@ __all__ = [
     "build_task",
     "convert_frame",
     "convert_to_pandas",
+    "duplicates",
     "encoding",
     "load_task",
     "make_key",
@@ -17,6 +18,7 @@ __all__ = [
     "normalize_text",
     "reading",
     "schema",
+    "targets",
     "task",
     "writing",
 ]

@@ -22,14 +22,14 @@ DEFAULT_BIN_COUNT = 10
 
 @dataclass
 class RowAssignment:
-    """Each row's class, role and domain. The arrays have the shape (N,)."""
+    """Each row's role and domain. The arrays have the shape (N,)."""
 
-    classes: list[str]
-    y: np.ndarray  # indices into `classes`, or -1 where the label is blank
+    y: np.ndarray  # class indices, or 0 for a numeric label; -1 where the label is blank
     roles: np.ndarray  # bit masks of SOURCE, PROBE and SCORED
     domain_indices: np.ndarray  # indices into `attribute_by_domain`
     attribute_by_domain: dict[str, float]  # each domain's mean attribute value, by its name
     attribute_values: np.ndarray
+    weights: np.ndarray | None = None
 
     def find_rows(self, role: int) -> np.ndarray:
         """Return the indices of the rows that have any role in the bit mask `role`."""
@@ -104,9 +104,8 @@ class Attribute:
     def format_values(self, values: np.ndarray, precision: int) -> list[str]:
         """Return `values` as text. `precision` is 0, 1 or 2, from coarsest to finest."""
         if self.is_dated:
-            times = (values * 86400e6).round().astype("datetime64[us]") + np.timedelta64(5, "us")
             unit = ("D", "s", "us")[precision]
-            return times.astype(f"datetime64[{unit}]").astype(str).tolist()
+            return convert_to_times(values).astype(f"datetime64[{unit}]").astype(str).tolist()
         digit_count = (6, 12, 17)[precision]
         return [f"{value:.{17 if value % 1 == 0 else digit_count}g}" for value in values]
 
@@ -149,6 +148,11 @@ class Attribute:
         means = means.clip(values[starts], values[ends])
         domain_indices = np.searchsorted(starts, indices, side="right") - 1
         return domain_indices, dict(zip(names, means.tolist(), strict=True))
+
+
+def convert_to_times(days: np.ndarray) -> np.ndarray:
+    """Return days since 1970 as datetime64, with a margin so that midnight stays in its day."""
+    return (days * 86400e6).round().astype("datetime64[us]") + np.timedelta64(5, "us")
 
 
 def parse_attribute(column: Column, as_written: bool = True) -> Attribute:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .. import domains
-from .binning import SCORED, SOURCE
+from .binning import SCORED, SOURCE, RowAssignment
 
 # Repeats of a row are copies if independent columns would give fewer matches in the sources.
 MAX_CHANCE_MATCHES = 0.05
@@ -22,6 +22,20 @@ def hash_rows(columns: Iterable[np.ndarray], row_count: int) -> np.ndarray:
         hashes = (hashes ^ bits) * np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(29)
     return hashes
+
+
+def hash_mixed_domains(raw: np.ndarray, rows: RowAssignment) -> dict[str, list[int]]:
+    """Return `Task.row_hashes` for the raw rows (N, width)."""
+    is_mixed = (rows.y >= 0) & np.isin(rows.domain_indices, rows.domain_indices[rows.y < 0])
+    if not is_mixed.any():
+        return {}
+    hashes = hash_rows(raw.T, len(raw))
+    _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    is_listed = is_mixed & (counts[groups] == 1)
+    return {
+        name: hashes[is_listed & (rows.domain_indices == index)].tolist()
+        for index, name in enumerate(rows.attribute_by_domain)
+    }
 
 
 def classify_repeats(

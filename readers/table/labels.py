@@ -156,8 +156,8 @@ def check_numeric_classes(column: Column, counts_by_key: dict[str, int]) -> None
     if (values % 1).any() or is_smooth or (has_singletons and not is_enumeration):
         raise ValueError(
             f"column {column.name} has {len(counts_by_key):,} distinct numbers, which look like "
-            "continuous measurements; --label needs classes, as this is a classifier. Bin the "
-            f"values or, if each names a class, add --categorical {quote(column.name)}"
+            "continuous measurements, and not classes; use --regression to predict a number or, "
+            f"if each names a class, add --categorical {quote(column.name)}"
         )
 
 
@@ -165,7 +165,8 @@ def check_class_count(column: Column, class_count: int) -> None:
     if class_count > MAX_CLASSES:
         raise ValueError(
             f"column {column.name} has {len(column.distinct.texts) - 1:,} distinct values; --label "
-            f"needs classes, at most {MAX_CLASSES:,}, and not measurements or ids"
+            f"needs classes, at most {MAX_CLASSES:,}, and not ids. To predict a number, use "
+            "--regression"
         )
 
 

@@ -14,7 +14,7 @@ from ..images import ImageRecord
 from ..names import format_name_list
 from . import encoding, manifest, reading
 from .binning import PROBE, SCORED, SOURCE, Attribute, RowAssignment, parse_attribute
-from .duplicates import hold_out_rows
+from .duplicates import hash_mixed_domains, hold_out_rows
 from .features import is_constant, parse_categories
 from .labels import parse_labels
 from .outages import MIN_RUN_LENGTH, OutageDetector
@@ -27,28 +27,34 @@ from .schema import (
     infer_schema,
 )
 from .table import Table
+from .targets import ClassLabels, Labels, NumericLabels
 
 ROW_NUMBER = "row number"  # the name of an attribute that is only the row order
 COPIES_NOTE = "out of scoring, as they are copies of training rows"
 
 
-def load_task(config: DataConfig) -> Task:
-    """Read the file `config.table`, and return its task with a checksum of the input files."""
+def read_training_table(config: DataConfig) -> Table:
     if not (config.table and config.label and config.attribute):
         raise ValueError("a table needs --table FILE, --label COLUMN and --attribute COLUMN")
+    return reading.read_table(Path(config.table).expanduser(), [config.label, config.attribute])
+
+
+def load_task(config: DataConfig) -> Task:
+    """Read the file `config.table`, and return its task with a checksum of the input files."""
     paths = [Path(name).expanduser() for name in (config.table, config.embeddings) if name]
-    task = build_task(config, reading.read_table(paths[0], [config.label, config.attribute]))
+    task = build_task(config, read_training_table(config))
     return replace(
         task, dataset_fingerprint=compute_fingerprint(*map(download.compute_checksum, paths))
     )
 
 
-def build_task(config: DataConfig, table: Table) -> Task:
+def build_task(config: DataConfig, table: Table, weights: np.ndarray | None = None) -> Task:
     """Return the task for `table`, with the columns and rows that `config` selects.
 
     Rows with a blank label are probes. Labelled rows are sources, except those outside
     `config.sources`, which are scored. The inputs are `config.embeddings` if it is set, the images
-    if a column has image paths, and otherwise the feature columns.
+    if a column has image paths, and otherwise the feature columns. `weights` (N,) are the rows'
+    sample weights.
     """
     label_name, attribute_name = resolve_column_names(table, [config.label, config.attribute])
     ignored_names = resolve_column_names(table, config.ignore)
@@ -74,27 +80,26 @@ def build_task(config: DataConfig, table: Table) -> Task:
         )
         table = table.select_rows(np.flatnonzero(has_attribute))
         embeddings = None if embeddings is None else embeddings[has_attribute]
+        weights = None if weights is None else weights[has_attribute]
         attribute = read_attribute(table, attribute_name, as_written=not is_migrated)
 
-    classes, y = parse_labels(
-        table, label_name, attribute.values, label_name in categorical_names, notes, bool(schema)
-    )
-    rows = assign_rows(config, attribute, label_name, classes, y)
-    summary = [domains.describe_classes(classes, np.bincount(y[y >= 0]).tolist())]
+    labels = parse_target(config, table, attribute.values, notes)
+    rows = assign_rows(config, attribute, labels, weights)
+    summary = [labels.describe()]
 
     if embeddings is not None:
         apply_hold_out(
             rows, [] if is_migrated else list(embeddings.numpy().T), config.validate, notes
         )
-        task = build_vector_task(embeddings, vectors.Columns(embeddings.shape[1], {}), rows)
+        task = build_vector_task(embeddings, vectors.Columns(embeddings.shape[1], {}), rows, labels)
     elif paths := manifest.find_image_paths(table, feature_names):
         apply_hold_out(rows, [], config.validate, notes)
-        task = build_manifest_task(config, paths, rows)
+        task = build_manifest_task(config, paths, rows, labels)
     else:
         if schema and (is_migrated or has_same_columns(schema, feature_names)):
             raw = encoding.encode_table(table, schema)
         else:
-            detector = OutageDetector(attribute.values, rows, config.keeps_outage_columns)
+            detector = OutageDetector(attribute.values, rows, config.uses_tabular_learner)
             schema, raw = infer_schema(
                 table, feature_names, categorical_names, rows, detector, not is_row_order
             )
@@ -102,7 +107,7 @@ def build_task(config: DataConfig, table: Table) -> Task:
         identifying = [] if is_migrated else select_identifying(config, table, schema, raw, rows)
         apply_hold_out(rows, identifying, config.validate, notes)
         del table  # it uses as much memory as `raw`
-        task = build_vector_task(raw, schema, rows)
+        task = build_vector_task(raw, schema, rows, labels)
         summary += describe_schema(schema)
         notes += describe_reasons(find_partial_use(schema), "partly used")
 
@@ -120,6 +125,21 @@ def build_task(config: DataConfig, table: Table) -> Task:
         is_ordered=True,
         notes=(*notes, *task.notes),
         summary=tuple(summary),
+    )
+
+
+def parse_target(
+    config: DataConfig, table: Table, attribute_values: np.ndarray, notes: list[str]
+) -> Labels:
+    """Parse the column `config.label` as classes or, with `config.regression`, as numbers."""
+    name, *categorical_names = resolve_column_names(
+        table, [config.label, *(config.categorical or ())]
+    )
+    if config.regression:
+        return NumericLabels.parse(table, name)
+    is_literal, is_resumed = name in categorical_names, bool(config.schema)
+    return ClassLabels(
+        name, *parse_labels(table, name, attribute_values, is_literal, notes, is_resumed)
     )
 
 
@@ -181,24 +201,20 @@ def read_embeddings(path: str, table: Table) -> Tensor:
 
 
 def assign_rows(
-    config: DataConfig, attribute: Attribute, label_name: str, classes: list[str], y: np.ndarray
+    config: DataConfig, attribute: Attribute, labels: Labels, weights: np.ndarray | None
 ) -> RowAssignment:
-    """Assign each row a role and a domain. Raise if the sources have fewer than two classes."""
+    """Assign each row a role and a domain. Raise if the sources have fewer than two labels."""
+    y = labels.y
     is_selected = attribute.select_rows(config.sources) if config.sources else y >= 0
     unselected_role = SCORED | PROBE if config.backtest else SCORED
     roles = np.select([y < 0, is_selected], [PROBE, SOURCE], unselected_role)
-    source_classes = np.unique(y[roles == SOURCE])
-    if len(source_classes) < 2:
-        actual = f"one class, {classes[source_classes[0]]}" if len(source_classes) else "none"
-        raise ValueError(
-            f"the sources need two classes or more in column {label_name}, and have {actual}"
-        )
+    labels.check_sources(roles == SOURCE)
     domain_indices, attribute_by_domain = attribute.assign_domains(
         roles, config.bins, has_named_sources=bool(config.sources)
     )
     if config.validate:
         roles &= ~SCORED
-    return RowAssignment(classes, y, roles, domain_indices, attribute_by_domain, attribute.values)
+    return RowAssignment(y, roles, domain_indices, attribute_by_domain, attribute.values, weights)
 
 
 def apply_hold_out(
@@ -211,13 +227,15 @@ def apply_hold_out(
     rows.roles[is_copy] &= ~SCORED
 
 
-def build_manifest_task(config: DataConfig, paths: list[str], rows: RowAssignment) -> Task:
+def build_manifest_task(
+    config: DataConfig, paths: list[str], rows: RowAssignment, labels: Labels
+) -> Task:
     """Return the task whose inputs are the image files `paths`, one for each row."""
     domain_names = list(rows.attribute_by_domain)
-    classes = [*rows.classes, None]  # a blank label has the index -1
+    classes = labels.list_image_classes()
     records = [
-        ImageRecord(path, domain_names[domain_index], classes[label], path)
-        for path, domain_index, label in zip(paths, rows.domain_indices, rows.y, strict=True)
+        ImageRecord(path, domain_names[domain_index], label, path)
+        for path, domain_index, label in zip(paths, rows.domain_indices, classes, strict=True)
     ]
     sources = [records[index] for index in rows.find_rows(SOURCE)]
     probes = [records[index] for index in rows.find_rows(PROBE)]
@@ -230,27 +248,27 @@ def build_manifest_task(config: DataConfig, paths: list[str], rows: RowAssignmen
     )
 
 
-def fit_scaler(raw: Tensor, schema: vectors.Columns, rows: RowAssignment) -> vectors.Scaler:
-    """Return a quantile scaler for a table's columns, or a standard scaler for embeddings."""
+def fit_scaler(
+    raw: Tensor, schema: vectors.Columns, rows: RowAssignment, labels: Labels
+) -> vectors.Scaler:
+    """Return the scaler of a table's columns that suits `labels`, or that of embeddings."""
     source_rows = torch.from_numpy(rows.find_rows(SOURCE))
     training_rows = torch.from_numpy(rows.find_rows(SOURCE | PROBE))
     if schema.width and not schema.columns:
         return vectors.fit_standard_scaler(raw[vectors.sample_rows(training_rows, schema.width)])
-    return vectors.fit_quantile_scaler(raw, schema, source_rows, training_rows)
+    return vectors.fit_column_scaler(raw, schema, source_rows, training_rows, labels.compute_scores)
 
 
-def build_vector_task(raw: Tensor, schema: vectors.Columns, rows: RowAssignment) -> Task:
+def build_vector_task(
+    raw: Tensor, schema: vectors.Columns, rows: RowAssignment, labels: Labels
+) -> Task:
     """Return the task whose inputs are the rows of `raw` (N, width), scaled."""
-    scaler = fit_scaler(raw, schema, rows)
+    scaler = fit_scaler(raw, schema, rows, labels)
     if not scaler.output_count:
         raise ValueError("; ".join(["no column is left to learn from", *describe_schema(schema)]))
 
-    y = rows.y
-    known_classes = np.unique(y[rows.find_rows(SOURCE)])
-    is_unknown = ~np.isin(y, known_classes) & (y >= 0)
-    class_indices = np.searchsorted(known_classes, y)
-    class_indices[is_unknown] = domains.encode_unknown_classes(y[is_unknown])
-    labels, values = torch.from_numpy(class_indices), torch.tensor(rows.attribute_values)
+    encoded = labels.encode(rows.roles == SOURCE, (rows.roles & SCORED) > 0)
+    y, values = torch.tensor(encoded.labels), torch.tensor(rows.attribute_values)
     fits_in_memory = 4 * len(raw) * scaler.output_count <= domains.MEMORY_LIMIT
 
     def build_domains(role: int) -> list[Domain]:
@@ -269,29 +287,34 @@ def build_vector_task(raw: Tensor, schema: vectors.Columns, rows: RowAssignment)
                 if fits_in_memory
                 else vectors.ScaledRows(raw[indices], scaler)
             )
-            domain_labels = None if role == PROBE else labels[indices]
-            role_domains.append(Domain(name, value, inputs, domain_labels, values[indices]))
+            domain_labels = None if role == PROBE else y[indices]
+            weights = None if rows.weights is None else torch.tensor(rows.weights[indices.numpy()])
+            role_domains.append(
+                Domain(name, value, inputs, domain_labels, values[indices], weights)
+            )
         return role_domains
 
     def sample_raw_rows(mask: np.ndarray) -> Tensor:
         return vectors.sample_raw_rows(raw, torch.from_numpy(np.flatnonzero(mask)))
 
-    unknown_indices = np.setdiff1d(y[rows.find_rows(SCORED)], known_classes)
-    unknown_classes = [rows.classes[index] for index in unknown_indices]
-    description = repr((rows.classes, schema, rows.attribute_by_domain))
+    description = repr((labels.identity, schema, rows.attribute_by_domain))
     return Task(
-        classes=tuple(rows.classes[index] for index in known_classes),
+        classes=encoded.classes,
+        label_format=encoded.label_format,
         sources=build_domains(SOURCE),
         probes=build_domains(PROBE),
         test_domains=build_domains(SCORED),
         target_names=[],
         input_spec=schema,
         attribute="",
-        fingerprint=compute_fingerprint(description, *raw.T, y, rows.roles, rows.domain_indices),
+        fingerprint=compute_fingerprint(
+            description, *raw.T, rows.y, rows.roles, rows.domain_indices
+        ),
         origin="user's",
-        notes=image_tasks.describe_unknown_classes(unknown_classes),
+        notes=encoded.notes,
         preprocessor=scaler,
         source_rows=sample_raw_rows(rows.roles == SOURCE) if schema.columns else None,
+        row_hashes=hash_mixed_domains(raw.numpy(), rows),
         rows_by_domain={
             name: sample_raw_rows(is_in_domain)
             for index, name in enumerate(rows.attribute_by_domain if schema.columns else ())

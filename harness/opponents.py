@@ -1,0 +1,38 @@
+"""The other model of a paired comparison: a finished run, or any fitted estimator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .evaluation.comparison import Decisions
+from .evaluation.targets import Target
+from .predict import Classifier
+
+# It takes our model's target, and the samples as `InputReader.read_inputs` takes them.
+Opponent = Callable[[Target, Any], Decisions]
+
+
+def wrap_run(classifier: Classifier, name: str, own_source: Any = None) -> Opponent:
+    """Return `classifier` as an opponent. It reads any `own_source` in place of the given one."""
+
+    def decide(target: Target, source: Any) -> Decisions:
+        if classifier.target.name != target.name:
+            raise ValueError(
+                f"{name} predicts {classifier.target.name}, and this model predicts {target.name}"
+            )
+        source = source if own_source is None else own_source
+        inputs = classifier.reader.read_inputs(source, allows_blank_columns=True)
+        predictions = classifier.target.decode(classifier.compute_outputs(inputs))
+        return classifier.describe_decisions(name, target.encode(predictions), inputs)
+
+    return decide
+
+
+def wrap_estimator(estimator: Any, X: Any) -> Opponent:
+    """Return a scikit-learn estimator as an opponent on the rows `X`."""
+    name = type(estimator).__name__
+    if not hasattr(estimator, "predict"):
+        raise ValueError(f"against must be a fitted estimator with a predict method; got a {name}")
+    column_names = list(getattr(estimator, "feature_names_in_", []))
+    if column_names and set(column_names) <= set(getattr(X, "columns", [])):
+        X = X[column_names]  # it may have been trained without the attribute
+    return lambda target, _: Decisions.from_values(name, target.encode(estimator.predict(X)))
