@@ -108,12 +108,11 @@ class Classifier:
 
     def describe_decisions(self, name: str, values: np.ndarray, inputs: Inputs) -> Decisions:
         """Return the decisions `values` for `inputs`, with the rows that this model knows."""
-        return Decisions(
-            name,
-            values,
-            is_late=Inputs(inputs.samples).match_rows(self.late_row_hashes),
-            is_selected=inputs.match_rows(self.selected_hashes),
-        )
+        is_selected = inputs.match_rows(self.selected_hashes)
+        if is_selected.all() and len(is_selected) > len(self.selected_hashes):
+            is_selected[:] = False  # a table of few distinct rows, which match by chance
+        is_late = Inputs(inputs.samples).match_rows(self.late_row_hashes)
+        return Decisions(name, values, is_late, is_selected)
 
     def prepare_inputs(self, samples: Samples) -> IndexableInputs:
         """Return the model's inputs, which are computed when they are indexed."""

@@ -1,6 +1,7 @@
 """Choosing the rows to label next, with a finished run."""
 
 import warnings
+from collections import Counter
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -47,8 +48,8 @@ def select_rows(
         selected = sample_disputed_rows(disputed, int(count), classifier.config["seed"])
         is_fair = len(disputed) == len(indices)  # as with numbers, which always differ
     if not is_fair:
-        new_hashes = set(take_samples(inputs, selected).hash_rows().tolist())
-        classifier.selected_hashes += sorted(new_hashes - set(classifier.selected_hashes))
+        counts = Counter(take_samples(inputs, selected).hash_rows().tolist())
+        classifier.selected_hashes += (counts - Counter(classifier.selected_hashes)).elements()
     return selected
 
 

@@ -80,8 +80,7 @@ class Task:
     # For a table's columns: samples of raw rows (n, width), of the sources and of each domain.
     source_rows: Tensor | None = None
     rows_by_domain: Mapping[str, Tensor] = field(default_factory=dict)
-    # For each domain that has probes too: hashes of its labelled rows that no other row equals.
-    row_hashes: Mapping[str, list[int]] = field(default_factory=dict)
+    late_row_hashes: tuple[int, ...] = ()  # of a table's labelled rows among unlabelled ones
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ REPOSITORY = Path(__file__).parent.parent
 IMAGE_FLAGS = "--dataset folder --data-dir photos --sources a b --size 8 --batch-size 4"
 TABLE_FLAGS = "--table t.csv --label gas --attribute date --ignore id --batch-size 16"
 
+WEIGHT_CHECK_FAILURE = {  # of scikit-learn's checks; its own tree ensembles fail this one too
+    "check_sample_weight_equivalence_on_dense_data": (
+        "the check shuffles the weighted rows, whose order is the attribute, and trees sample rows"
+    )
+}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 

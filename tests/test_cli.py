@@ -56,7 +56,7 @@ def test_run_prints_scores_and_writes_its_directory(run_command, dataset, method
     assert not COMMAND_FIELDS.keys() & result["config"].keys()
     assert (result["torch"], result["device"]) == (torch.__version__, "cpu")
     assert result["data"]["origin"] == "not official" and "not the official ones" in output.out
-    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == result["format"] == 6
+    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == result["format"] == 7
     with Image.open("run/accuracy.png") as plot:
         assert plot.width > 500
 

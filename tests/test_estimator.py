@@ -18,7 +18,7 @@ from sklearn.model_selection import GridSearchCV, TimeSeriesSplit, cross_val_sco
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import load_result, needs_package
+from support import WEIGHT_CHECK_FAILURE, load_result, needs_package
 from table_support import make_sensor_frame
 
 from harness.estimator import DriftClassifier
@@ -46,10 +46,40 @@ def fit_estimator(x=X, y=Y, attribute="date", **parameters):
 
 @parametrize_with_checks(
     [DriftClassifier(settings={"steps": 80}, device="cpu")],
-    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+    expected_failed_checks=lambda _: EXPECTED_FAILURES | WEIGHT_CHECK_FAILURE,
 )
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+def test_sample_weights_decide_between_conflicting_labels():
+    x, labels = pd.concat([X, X]), pd.concat([LABELS, LABELS[::-1]])
+    for weights, expected in ((9, 1), LABELS), ((1, 9), LABELS[::-1]):
+        model = DriftClassifier("date", device="cpu").fit(x, labels, np.repeat(weights, len(X)))
+        assert model.score(X, expected) > 0.8
+
+
+def test_zero_weight_removes_row_and_unlabelled_row_needs_no_weight():
+    is_kept = (X.index % 5 > 0) | Y.isna()
+    weights = pd.Series(3.0 * is_kept).where(Y.notna())
+    actual = DriftClassifier("date", device="cpu").fit(X, Y, sample_weight=weights)
+    expected = fit_estimator(X[is_kept], Y[is_kept])
+    np.testing.assert_array_equal(actual.predict_proba(X), expected.predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    ("weights", "method", "message"),
+    [
+        ([1, 2], "trajectory", "one weight for each of the 300 rows"),
+        (1 - X.index, "trajectory", "is -1.0 at the index 2"),
+        (X.flow.abs(), "trajectory", "is nan at the index"),
+        (Y.isna(), "trajectory", "zero in every labelled row"),
+        (X.index, "cda", "method='cda' takes no sample_weight"),
+    ],
+)
+def test_unusable_sample_weight_is_named(weights, method, message):
+    with pytest.raises(ValueError, match=message):
+        DriftClassifier("date", method=method).fit(X, Y, sample_weight=weights)
 
 
 def test_fit_is_silent_and_leaves_files_and_random_state_unchanged(capfd):

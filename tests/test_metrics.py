@@ -30,10 +30,13 @@ def draw_predictions(seed, row_count, class_count, temperature=1.0):
 @given(seeds, st.integers(2, 5))
 def test_metrics_match_scikit_learn(seed, class_count):
     predictions = draw_predictions(seed, 60, class_count)
-    p, y = predictions.probabilities.numpy(), predictions.labels.numpy()
+    p, y = predictions.outputs.numpy(), predictions.labels.numpy()
     actual = metrics.compute_all_metrics(predictions, "abcde"[:class_count])
     areas = [reference.roc_auc_score(y == k, p[:, k]) for k in range(class_count)]
+    precisions = [reference.average_precision_score(y == k, p[:, k]) for k in range(class_count)]
+    averaged = precisions if class_count > 2 else precisions[np.bincount(y).argmin()]
     expected = {
+        "average_precision": 100 * np.mean(averaged),
         "accuracy": 100 * reference.accuracy_score(y, p.argmax(1)),
         "balanced_accuracy": 100 * reference.balanced_accuracy_score(y, p.argmax(1)),
         "auc": 100 * np.mean(areas),
@@ -46,6 +49,8 @@ def test_metrics_match_scikit_learn(seed, class_count):
     )
     rows = [[s["precision"] or 0, s["recall"], s["count"]] for s in actual["classes"].values()]
     np.testing.assert_allclose(rows, np.column_stack([100 * precision, 100 * recall, counts]))
+    class_precisions = [scores["average_precision"] for scores in actual["classes"].values()]
+    np.testing.assert_allclose(class_precisions, 100 * np.array(precisions))
 
 
 def test_metrics_count_unknown_class_as_error():
@@ -53,9 +58,14 @@ def test_metrics_count_unknown_class_as_error():
     predictions = metrics.Predictions(probabilities, torch.tensor([0, -100, 0]))
     actual = metrics.compute_all_metrics(predictions, ["a", "b"])
     assert actual["classes"] == {
-        "a": {"count": 2, "precision": 50, "recall": 50},
-        "b": {"count": 0, "precision": 0, "recall": None},
-        "(unknown)": {"count": 1, "precision": None, "recall": 0},
+        "a": {
+            "count": 2,
+            "precision": 50,
+            "recall": 50,
+            "average_precision": pytest.approx(175 / 3),
+        },
+        "b": {"count": 0, "precision": 0, "recall": None, "average_precision": None},
+        "(unknown)": {"count": 1, "precision": None, "recall": 0, "average_precision": None},
     }
     assert actual["log_loss"] == pytest.approx(-np.log([0.9, 1e-15, 0.25]).mean())
     assert actual["calibration_error"] == pytest.approx(100 * (0.8 + 0.75) / 3)

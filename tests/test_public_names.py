@@ -8,7 +8,7 @@ import torch
 from support import IMAGE_FLAGS, load_result
 
 import cda
-from harness import estimator, predict
+from harness import estimator, predict, walk_forward
 from harness.run import storage
 from harness.training import loop, registry
 
@@ -16,8 +16,10 @@ RUN_FLAGS = f"{IMAGE_FLAGS} --steps 2 --device cpu"
 
 
 def test_toolkit_classes_resolve_from_cda():
-    from cda import Classifier, DriftClassifier
+    from cda import Classifier, DriftClassifier, DriftRegressor, walk_forward_validate
 
+    assert DriftRegressor is estimator.DriftRegressor
+    assert walk_forward_validate is walk_forward.walk_forward_validate
     assert (Classifier, DriftClassifier) == (predict.Classifier, estimator.DriftClassifier)
     assert not hasattr(cda, "Missing")
 

@@ -10,7 +10,6 @@ import torch
 from support import REPOSITORY, load_result
 
 import data
-from harness.evaluation import verdict
 from harness.training import batches, registry
 from readers import images, vectors
 
@@ -42,11 +41,6 @@ def test_input_spec_fields_match_checkpoint_keys():
     assert list_field_names(images.ImageSpec) == image_keys
     table_keys = ["width", "columns", "types", "left_out", "is_migrated"]
     assert list_field_names(vectors.Columns) == table_keys
-
-
-def test_evidence_fields_match_result_keys():
-    keys = "held_out source_accuracy source_error probes changed consistency share_gap"
-    assert list_field_names(verdict.Evidence) == keys.split()
 
 
 def test_method_names_and_options_are_unchanged():

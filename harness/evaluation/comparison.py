@@ -10,6 +10,10 @@ from .targets import Target
 
 HELPED, HARMED, UNSURE = "probably helped", "probably harmed", "cannot tell"
 
+SELECTED_REASON = (
+    "they were selected. Disagreements compare two models only together with the unlabelled rows"
+)
+
 
 @dataclass(frozen=True)
 class Decisions:
@@ -51,9 +55,7 @@ def find_design(
     )
     is_scored = is_usable & ~is_selected
     notes = describe_unscored(is_late, "a model trained on their labels")
-    design = Design(
-        is_scored, is_scored, notes + describe_unscored(is_selected, "they were selected")
-    )
+    design = Design(is_scored, is_scored, notes + describe_unscored(is_selected, SELECTED_REASON))
     if other is None:
         return design
 

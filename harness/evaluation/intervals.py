@@ -91,7 +91,8 @@ def estimate_rmse_difference(errors: np.ndarray, other_errors: np.ndarray) -> Es
 def compute_mean_margins(values: np.ndarray) -> np.ndarray:
     """Return the lower and upper confidence limit of the mean of `values`, minus that mean.
 
-    Squared errors are skewed, so Student's t interval is corrected by Hall's (1992) transformation.
+    Squared errors are skewed, so the interval is the union of Student's and of Hall's (1992)
+    correction for skewness. Either alone is too narrow where a few errors dominate.
     """
     from scipy.special import stdtrit
 
@@ -99,6 +100,8 @@ def compute_mean_margins(values: np.ndarray) -> np.ndarray:
     if not deviation:
         return np.zeros(2)
     skewness = (((values - values.mean()) / deviation) ** 3).mean()
-    quantiles = stdtrit(count - 1, [0.975, 0.025]) / count**0.5 - skewness / (6 * count)
-    roots = np.cbrt(1 + skewness * quantiles)
-    return -deviation * 3 * quantiles / (roots**2 + roots + 1)
+    quantiles = stdtrit(count - 1, [0.025, 0.975]) / count**0.5
+    shifted = quantiles + skewness / (6 * count)
+    roots = np.cbrt(1 - skewness * shifted)
+    corrected = 3 * shifted / (roots**2 + roots + 1)
+    return deviation * np.array([min(quantiles[0], corrected[0]), max(quantiles[1], corrected[1])])

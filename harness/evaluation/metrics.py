@@ -153,16 +153,20 @@ def compute_all_metrics(predictions: Predictions | None, classes: Sequence[str])
     is_correct = predictions.outputs.argmax(1) == predictions.labels
     rankings = score_rankings(predictions)
     precisions = {classes[label]: precision for label, (_, precision) in rankings.items()}
+    class_scores = score_classes(predictions, classes)
+    averaged = sorted(precisions, key=lambda name: class_scores[name]["count"])
+    if len(classes) == 2:  # the frequent class's average precision is high for any model
+        averaged = averaged[:1]
     return {
         **score_domain(predictions),
         **estimate_accuracy(is_correct.numpy()).to_record("accuracy"),
         "auc": fmean(auc for auc, _ in rankings.values()) if rankings else None,
-        "average_precision": fmean(precisions.values()) if rankings else None,
+        "average_precision": fmean(precisions[name] for name in averaged) if rankings else None,
         "log_loss": compute_log_loss(predictions),
         "calibration_error": compute_calibration_error(predictions),
         "classes": {
             name: scores | {"average_precision": precisions.get(name)}
-            for name, scores in score_classes(predictions, classes).items()
+            for name, scores in class_scores.items()
         },
     }
 

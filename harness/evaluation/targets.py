@@ -43,8 +43,8 @@ class Classification:
         "majority_rate": "majority",
     }
     legend: ClassVar = (
-        "All but log loss are in percent. AP is average precision, and ECE the expected "
-        "calibration error."
+        "All but log loss are in percent. AP is average precision, of the rarer class if there are "
+        "two. ECE is the expected calibration error."
     )
     # The headline, a second metric and a constant model's, each with the name of its mean.
     summary_names: ClassVar = {

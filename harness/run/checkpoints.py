@@ -45,7 +45,7 @@ def describe_run(
         "calibration": None,  # until the last step
         # Each column is sorted separately, so that no row of the table is stored.
         "column_reference": None if task.source_rows is None else task.source_rows.sort(0).values,
-        "late_row_hashes": [value for hashes in task.row_hashes.values() for value in hashes],
+        "late_row_hashes": list(task.late_row_hashes),
         "estimator": None,  # an estimator keeps its labels and column names here
     }
 

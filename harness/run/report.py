@@ -265,9 +265,15 @@ def format_class_metrics(scored: Sequence[dict[str, Any]]) -> list[str]:
             rates = [format_rates(domain["classes"].get(name, {})) for name in classes]
             rows.append([domain["name"], *(f"{first} / {second:>5}" for first, second in rates)])
         return ["", *align_columns(rows)]
-    rows = [["class", "scored", "precision", "recall"]]
+    rows = [["class", "scored", "precision", "recall", "AP"]]
     rows += [
-        [name, str(scores["count"]), *format_rates(scores)] for name, scores in classes.items()
+        [
+            name,
+            str(scores["count"]),
+            *format_rates(scores),
+            format_percent(scores.get("average_precision")),
+        ]
+        for name, scores in classes.items()
     ]
     lines = ["", *align_columns(rows[: 1 + MAX_CLASS_ROWS])]
     if len(classes) > MAX_CLASS_ROWS:

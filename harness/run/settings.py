@@ -189,6 +189,11 @@ def check_applicable(overrides: Mapping[str, Any], settings: Settings) -> None:
     for name, (is_met, requirement) in requirements.items():
         if overrides.get(name) and not is_met:
             raise ValueError(f"{format_flag(name)} needs {requirement}")
+    if settings.regression and not settings.uses_tabular_learner:
+        raise ValueError(
+            f"--method {settings.method} is a classifier, and cannot predict a number; use the "
+            f"default for tables, --method {registry.VECTOR_DEFAULT}"
+        )
     for name in "split", "probes":
         if overrides.get(name) and not settings.has_split:
             conflict = settings.dataset

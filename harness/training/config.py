@@ -71,11 +71,6 @@ class TrainingConfig(cda.Config):
         if self.encoder not in ENCODERS and not self.encoder.startswith("timm:"):
             choices = f"{', '.join(ENCODERS)} and timm:NAME"
             raise ValueError(f"there is no encoder {self.encoder}; choose from {choices}")
-        if self.regression and not self.uses_tabular_learner:
-            raise ValueError(
-                f"--method {self.method} is a classifier, and cannot predict a number; use the "
-                f"default for tables, --method {registry.VECTOR_DEFAULT}"
-            )
         for name, value in self.forced_settings.items():
             object.__setattr__(self, name, value)
 

@@ -24,7 +24,7 @@ def list_late_domains(task: data.Task) -> list[str]:
 
 
 def exclude_from_scoring(task: data.Task, trains_on_all: bool) -> data.Task:
-    """Return `task` with no test samples in its late domains, and only their `row_hashes`.
+    """Return `task` with no test samples in its late domains.
 
     If `trains_on_all`, those samples join the sources. A method that trains by steps keeps its
     sources, so that a stored run resumes with the same batches.
@@ -40,9 +40,5 @@ def exclude_from_scoring(task: data.Task, trains_on_all: bool) -> data.Task:
                 domain.name, domain.attribute, x, y, values, rows.concatenate_weights(parts)
             )
         sources.append(domain)
-    return replace(
-        task,
-        sources=sources,
-        test_domains=[domain for domain in task.test_domains if domain.name not in held_out],
-        row_hashes={name: task.row_hashes.get(name, []) for name in late_names},
-    )
+    test_domains = [domain for domain in task.test_domains if domain.name not in held_out]
+    return replace(task, sources=sources, test_domains=test_domains)

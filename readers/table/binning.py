@@ -31,6 +31,11 @@ class RowAssignment:
     attribute_values: np.ndarray
     weights: np.ndarray | None = None
 
+    def sort_by_attribute(self) -> np.ndarray:
+        """Return the row indices in the order of the attribute, with ties in a random order."""
+        order = np.random.default_rng(0).permutation(len(self.y))
+        return order[self.attribute_values[order].argsort(kind="stable")]
+
     def find_rows(self, role: int) -> np.ndarray:
         """Return the indices of the rows that have any role in the bit mask `role`."""
         return np.flatnonzero(self.roles & role)

@@ -1,4 +1,4 @@
-"""Hold out source rows so that identical rows are never split between training and scoring."""
+"""Recognise identical rows, so that no row that a model trains on is also scored."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +11,7 @@ from .binning import SCORED, SOURCE, RowAssignment
 # Repeats of a row are copies if independent columns would give fewer matches in the sources.
 MAX_CHANCE_MATCHES = 0.05
 MAX_GROUP_FRACTION = 0.02  # of the source rows; a larger group of chance repeats is never held out
+LATE_WINDOW_SIZE = 21  # a label is late if most of this many rows around it are unlabelled
 
 
 def hash_rows(columns: Iterable[np.ndarray], row_count: int) -> np.ndarray:
@@ -24,18 +25,25 @@ def hash_rows(columns: Iterable[np.ndarray], row_count: int) -> np.ndarray:
     return hashes
 
 
-def hash_mixed_domains(raw: np.ndarray, rows: RowAssignment) -> dict[str, list[int]]:
-    """Return `Task.row_hashes` for the raw rows (N, width)."""
-    is_mixed = (rows.y >= 0) & np.isin(rows.domain_indices, rows.domain_indices[rows.y < 0])
-    if not is_mixed.any():
-        return {}
-    hashes = hash_rows(raw.T, len(raw))
-    _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    is_listed = is_mixed & (counts[groups] == 1)
-    return {
-        name: hashes[is_listed & (rows.domain_indices == index)].tolist()
-        for index, name in enumerate(rows.attribute_by_domain)
-    }
+def hash_late_rows(raw: np.ndarray, rows: RowAssignment) -> tuple[int, ...]:
+    """Return the hashes of the labelled rows of `raw` (N, width) whose neighbours are unlabelled.
+
+    Neighbours are along the attribute. A row that repeats has no hash, as a new row may equal it.
+    """
+    order = rows.sort_by_attribute()
+    source_domains = rows.domain_indices[rows.roles == SOURCE]
+    is_trained = (rows.y >= 0) & np.isin(rows.domain_indices, source_domains)  # or held out
+    window = np.ones(LATE_WINDOW_SIZE)
+    excess = np.convolve(np.where(rows.y[order] < 0, 1, -1), window)[LATE_WINDOW_SIZE // 2 :][
+        : len(order)
+    ]
+    late_rows = order[(excess > 0) & is_trained[order]]
+    if not len(late_rows):
+        return ()
+    hashes, groups, counts = np.unique(
+        hash_rows(raw.T, len(raw)), return_inverse=True, return_counts=True
+    )
+    return tuple(hashes[groups[late_rows]][counts[groups[late_rows]] == 1].tolist())
 
 
 def classify_repeats(

@@ -15,19 +15,15 @@ class OutageDetector:
     """Compare the runs of equal values in the unlabelled rows with those in the source rows.
 
     Args:
-        attribute_values: Each row's attribute (N,), which orders the rows.
-        rows: The rows' labels and roles.
+        rows: The rows' labels, roles and attribute values.
         keeps_columns: Whether the columns that have an outage are kept. If not, only a permanent
             outage counts, as a temporary one does not justify losing the column.
     """
 
-    def __init__(
-        self, attribute_values: np.ndarray, rows: RowAssignment, keeps_columns: bool
-    ) -> None:
-        order = np.random.default_rng(0).permutation(len(rows.y))  # ties have no order
-        order = order[attribute_values[order].argsort(kind="stable")]
+    def __init__(self, rows: RowAssignment, keeps_columns: bool) -> None:
+        order = rows.sort_by_attribute()
         self.keeps_columns = keeps_columns
-        self.attribute_values = attribute_values
+        self.attribute_values = rows.attribute_values
         self.source_rows = order[rows.roles[order] == SOURCE]
         self.unlabelled_rows = order[rows.y[order] < 0]
         min_fraction = MIN_FRACTION if keeps_columns else PERMANENT_FRACTION

@@ -14,7 +14,7 @@ from ..images import ImageRecord
 from ..names import format_name_list
 from . import encoding, manifest, reading
 from .binning import PROBE, SCORED, SOURCE, Attribute, RowAssignment, parse_attribute
-from .duplicates import hash_mixed_domains, hold_out_rows
+from .duplicates import hash_late_rows, hold_out_rows
 from .features import is_constant, parse_categories
 from .labels import parse_labels
 from .outages import MIN_RUN_LENGTH, OutageDetector
@@ -99,7 +99,7 @@ def build_task(config: DataConfig, table: Table, weights: np.ndarray | None = No
         if schema and (is_migrated or has_same_columns(schema, feature_names)):
             raw = encoding.encode_table(table, schema)
         else:
-            detector = OutageDetector(attribute.values, rows, config.uses_tabular_learner)
+            detector = OutageDetector(rows, config.uses_tabular_learner)
             schema, raw = infer_schema(
                 table, feature_names, categorical_names, rows, detector, not is_row_order
             )
@@ -314,7 +314,7 @@ def build_vector_task(
         notes=encoded.notes,
         preprocessor=scaler,
         source_rows=sample_raw_rows(rows.roles == SOURCE) if schema.columns else None,
-        row_hashes=hash_mixed_domains(raw.numpy(), rows),
+        late_row_hashes=hash_late_rows(raw.numpy(), rows),
         rows_by_domain={
             name: sample_raw_rows(is_in_domain)
             for index, name in enumerate(rows.attribute_by_domain if schema.columns else ())
