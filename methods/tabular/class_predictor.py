@@ -50,7 +50,7 @@ class ClassPredictor(Predictor):
         self.temperature.lerp_(self.temperature.new_tensor(best), strength)
 
     def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-        return torch.zeros_like(errors[0]), 1.0
+        return errors.new_zeros(errors.shape[1]), 1.0
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.clamp(min=MIN_PROBABILITY).log()

@@ -53,7 +53,7 @@ class Layout:
         self.late_rows = self.late_rows[self.is_labelled[self.late_rows]]
 
     def sort_rows(self, mask: Tensor) -> Tensor:
-        """Return the indices of the rows in `mask` by attribute value, with ties in random order."""
+        """Return the indices of the rows in `mask` in attribute order, with ties shuffled."""
         order = torch.randperm(len(mask), generator=torch.Generator().manual_seed(self.seed))
         order = order[mask[order]]
         return order[self.attribute[order].argsort(stable=True)]

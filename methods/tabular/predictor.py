@@ -118,7 +118,7 @@ class Predictor(FittedModule, ABC):
 
     @abstractmethod
     def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-        """Return an offset (K,) to correct first, and the unit of the squares of `errors` (N, K)."""
+        """Return an offset (K,) to correct first, and the unit of the squared `errors` (N, K)."""
 
     @abstractmethod
     def convert_to_outputs(self, p: Tensor) -> Tensor:
