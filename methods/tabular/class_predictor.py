@@ -9,7 +9,7 @@ from torch import Tensor
 from .ensemble import Ensemble
 from .forest import ExtraTrees
 from .linear import MIN_PROBABILITY, LinearModel
-from .predictor import Predictor
+from .predictor import ErrorModel, Predictor
 from .student import Student
 
 MIN_RETAINED_FRACTION = 0.05  # of a probability, after the residual model's correction
@@ -49,8 +49,8 @@ class ClassPredictor(Predictor):
         best = fit_temperature(p, y, float(self.temperature), weights)
         self.temperature.lerp_(self.temperature.new_tensor(best), strength)
 
-    def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-        return errors.new_zeros(errors.shape[1]), 1.0
+    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
+        return ErrorModel(errors.new_zeros(errors.shape[1]), 1.0, weights)
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.clamp(min=MIN_PROBABILITY).log()

@@ -30,9 +30,7 @@ class ClassTarget:
     """Labels are class indices in int64, and -1 marks an unlabelled row."""
 
     class_count: int  # K, which includes the classes that have no labelled row
-
-    def find_labelled(self, y: Tensor) -> Tensor:
-        return y >= 0
+    has_aligned_cells = False
 
     def list_strata(self, y: Tensor) -> Tensor:
         """Return the groups (N,) that a sample of the labels must cover, or -1 if unlabelled."""
@@ -61,8 +59,11 @@ class ClassTarget:
             predictor.fit_calibration(p, held_out.y, held_out.normalize_weights(), strength=1)
         return predictor, evidence.describe_decision()
 
-    def fit_teacher(self, predictor: Predictor, rows: Rows, weights: Tensor, seed: int) -> Ensemble:
-        return fit_ensemble(rows.x, rows.y, self.class_count, weights, seed)
+    def fit_local_teacher(
+        self, predictor: Predictor, rows: Rows, cells: Tensor, weights: Tensor, seed: int
+    ) -> Ensemble:
+        inputs = predictor.append_positions(rows.x, cells)
+        return fit_ensemble(inputs, rows.y, self.class_count, weights, seed)
 
     def fit_supervised_candidates(self, source: Rows, weights: Tensor, layout: Layout) -> Predictor:
         """Return a predictor with the candidates that these labelled rows give, unweighted."""

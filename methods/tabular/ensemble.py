@@ -65,6 +65,8 @@ def fit_ensemble(
         weights: (N,), with a mean of about 1 over the labelled rows. None weights them equally.
         seed: seeds the folds and the trees.
     """
+    from sklearn.feature_selection import chi2
+
     if weights is None:
         weights = torch.ones(len(y))
     if (y < 0).any():
@@ -87,7 +89,7 @@ def fit_ensemble(
             )
             scores[is_held_out] = F.linear(x[is_held_out], model.weight, model.bias)
         weights = weights * (y.bincount()[y] > 1)  # a one-row class has no out-of-fold score
-        columns = find_splittable_columns(x, y)
+        columns = find_splittable_columns(x, y, chi2)
         stacked = torch.cat([x[:, columns], scores], 1)
         trees = convert_trees(fit_boosted_trees(stacked.numpy(), y.numpy(), weights.numpy(), seed))
         state |= trees.state_dict(prefix="trees.") | {"tree_columns": columns}

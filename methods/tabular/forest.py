@@ -81,12 +81,14 @@ def fit_extra_trees(
     x: Tensor, y: Tensor, class_count: int, weights: Tensor, seed: int
 ) -> tuple[ExtraTrees, Tensor]:
     """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
+    from sklearn.feature_selection import chi2
     from sklearn.tree import ExtraTreeClassifier
 
     convert_leaves = partial(convert_class_leaves, class_count=class_count)
+    columns = find_splittable_columns(x, y, chi2)
     estimator = ExtraTreeClassifier(min_samples_leaf=2)
     state, importances = fit_forest(
-        estimator, convert_leaves, x, y, class_count, weights, TREE_COUNT, seed
+        estimator, convert_leaves, x, columns, y, class_count, weights, TREE_COUNT, seed
     )
     return ExtraTrees(state), importances
 
@@ -102,15 +104,19 @@ def fit_regression_trees(
     x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[RegressionTrees, Tensor]:
     """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
+    from sklearn.feature_selection import f_regression
     from sklearn.tree import ExtraTreeRegressor
 
     def convert_leaves(regressor: Any) -> State:
         return {"leaf_values": torch.tensor(regressor.tree_.value[:, 0, 0]).float()}
 
+    columns = find_splittable_columns(x, y, f_regression)
     estimator = ExtraTreeRegressor(
         min_samples_leaf=3, max_features=min(x.shape[1], MAX_SPLIT_COLUMNS)
     )
-    state, importances = fit_forest(estimator, convert_leaves, x, y, 1, weights, tree_count, seed)
+    state, importances = fit_forest(
+        estimator, convert_leaves, x, columns, y, 1, weights, tree_count, seed
+    )
     return RegressionTrees(state), importances
 
 
@@ -118,6 +124,7 @@ def fit_forest(
     estimator: Any,
     convert_leaves: Callable[[Any], State],
     x: Tensor,
+    columns: Tensor,
     y: Tensor,
     output_count: int,
     weights: Tensor,
@@ -127,7 +134,6 @@ def fit_forest(
     """Fit scikit-learn's tree `estimator` repeatedly. Return the buffers and the importances."""
     generator = np.random.default_rng(seed)
     sample_size = min(len(y), max(MAX_TREE_ROWS, 10 * output_count))
-    columns = find_splittable_columns(x, y)
     inputs = x.numpy().take(columns, 1)
     importances = torch.zeros(x.shape[1])
     parts = []

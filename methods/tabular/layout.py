@@ -29,9 +29,10 @@ class Grid:
 class Layout:
     """Divides `rows` by their position along the attribute."""
 
-    def __init__(self, rows: Rows, is_labelled: Tensor, strata: Tensor, seed: int) -> None:
+    def __init__(self, rows: Rows, strata: Tensor, has_aligned_cells: bool, seed: int) -> None:
+        """`strata` (N,) is -1 in the unlabelled rows. `build_grid` gets `has_aligned_cells`."""
         self.rows = rows
-        self.is_labelled = is_labelled
+        self.is_labelled = strata >= 0
         self.seed = seed
         self.domain_ranks = rank_domains(rows.x, strata, rows.domains, rows.attribute, seed)
         if rows.attribute is None:  # the estimated order guides self-training, and no model
@@ -40,11 +41,11 @@ class Layout:
         else:
             ordering = self.attribute = rows.attribute
         grid_values = self.attribute * rows.is_attribute_an_input
-        self.grid = build_grid(grid_values, rows.domains)
+        self.grid = build_grid(grid_values, rows.domains, has_aligned_cells)
         self.cells = find_cells(self.grid.edges, grid_values)
         self.periods = self.grid.periods[self.cells]
         self.late_rows, self.is_source = select_late_rows(ordering, rows.domains, strata, seed)
-        self.is_fitted = is_labelled.index_fill(0, self.late_rows, False)  # by the candidates
+        self.is_fitted = self.is_labelled.index_fill(0, self.late_rows, False)  # by candidates
 
     def discard_labels(self, indices: Tensor) -> None:
         """Treat the rows at `indices` as unlabelled from now on."""
@@ -64,12 +65,18 @@ class Layout:
         return sums.index_add_(0, self.periods, self.rows.x) / self.periods.bincount()[:, None]
 
 
-def build_grid(attribute: Tensor, domains: Tensor) -> Grid:
-    """attribute: (N,) in float64; domains: (N,), each row's domain index."""
+def build_grid(attribute: Tensor, domains: Tensor, has_aligned_cells: bool = False) -> Grid:
+    """attribute: (N,) in float64; domains: (N,), each row's domain index.
+
+    With `has_aligned_cells`, a cell also ends wherever a domain does.
+    """
     values = attribute.unique()
     if len(values) > MAX_CELL_COUNT:
         ranks = torch.linspace(0, len(attribute) - 1, MAX_CELL_COUNT + 1, dtype=torch.float64)
         tops = attribute.sort().values[ranks[1:-1].long()].unique()
+        if has_aligned_cells:
+            ends = attribute.new_full((int(domains.max()) + 1,), values[0])
+            tops = torch.cat([tops, ends.scatter_reduce(0, domains, attribute, "amax")]).unique()
         top_indices = torch.searchsorted(values, tops[tops < values[-1]])
     else:
         top_indices = torch.arange(len(values) - 1)

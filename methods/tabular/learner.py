@@ -59,7 +59,7 @@ def fit_predictor(
     """
     if outage_inputs is None or not len(outage_inputs):
         return run_stages(rows, target, held_out, seed)
-    complete_rows = rows.select(target.find_labelled(rows.y) | (rows.x[:, -1] == 0))
+    complete_rows = rows.select((target.list_strata(rows.y) >= 0) | (rows.x[:, -1] == 0))
     fit = run_stages(complete_rows, target, held_out, seed)
     mask = torch.ones(rows.x.shape[1]).index_fill(0, outage_inputs, 0)
     masked_held_out = held_out and replace(held_out, x=held_out.x * mask)
@@ -75,12 +75,12 @@ def restore_predictor(state: State) -> Predictor:
 
 
 def run_stages(rows: Rows, target: Target, held_out: Rows | None, seed: int) -> Fit:
-    is_labelled = target.find_labelled(rows.y)
-    layout = Layout(rows, is_labelled.clone(), target.list_strata(rows.y), seed)
+    strata = target.list_strata(rows.y)
+    layout = Layout(rows, strata, target.has_aligned_cells, seed)
     predictor, decision = target.fit_candidates(layout, held_out)
     if len(layout.late_rows):
         decision = adapt_to_late_rows(predictor, layout)
-    if outlier_count := int((is_labelled & ~layout.is_labelled).sum()):
+    if outlier_count := int(((strata >= 0) & ~layout.is_labelled).sum()):
         decision += f" Labels ignored as outliers: {outlier_count}."
     predictor.drop_unused_candidates()
     if needs_local_teacher(layout):
@@ -97,7 +97,9 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     predictions = predictor.predict_candidates(late.x, cells)
     targets = predictor.encode_labels(late.y, predictions.shape[1])
     prior = predictor.candidate_weights
-    offset, error_unit = predictor.measure_errors(targets - predictions @ prior, row_weights)
+    offset, error_unit, row_weights = predictor.model_errors(
+        targets - predictions @ prior, row_weights
+    )
     targets = targets - offset
     weights = fit_stacking_weights(predictions, targets, prior, row_weights / error_unit)
     predictor.candidate_weights = drop_small_weights(prior.lerp(weights, strength))
@@ -151,13 +153,14 @@ def add_local_teacher(predictor: Predictor, layout: Layout, target: Target) -> N
     """
     periods, is_labelled = layout.periods, layout.is_labelled
     labelled = layout.rows.select(is_labelled)
-    labelled = replace(
-        labelled, x=predictor.append_positions(labelled.x, layout.cells[is_labelled])
-    )
     labelled_counts = periods.bincount(is_labelled.float())
     weights = (periods.bincount() / labelled_counts)[periods[is_labelled]]
-    predictor.local = target.fit_teacher(
-        predictor, labelled, labelled.normalize_weights(weights), layout.seed
+    predictor.local = target.fit_local_teacher(
+        predictor,
+        labelled,
+        layout.cells[is_labelled],
+        labelled.normalize_weights(weights),
+        layout.seed,
     )
     counts = labelled_counts[layout.grid.periods]
     counts[-1] = (periods[layout.late_rows] == layout.grid.periods[-1]).sum()

@@ -3,9 +3,9 @@
 from types import MappingProxyType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .predictor import Predictor
+from .predictor import ErrorModel, Predictor
 from .regression import BoostedRidge, RidgeForest
 from .ridge import RidgeModel
 from .trees import BoostedTrees
@@ -13,7 +13,8 @@ from .trees import BoostedTrees
 # Standardised labels are multiples of this, so that rounding errors, which depend on the target's
 # unit, do not decide between the splits of a tree.
 LABEL_RESOLUTION = 2**-12
-NOISE_FACTOR = 5
+ERROR_UNIT_FACTOR = 5  # times the variance, so the prior weights count as about ten late labels
+TAIL_FACTOR = 3.75  # mean absolute deviations, which is three standard deviations of a Gaussian
 
 
 class NumberPredictor(Predictor):
@@ -34,6 +35,10 @@ class NumberPredictor(Predictor):
 
     target_offset: Tensor  # (), in float64: the value of the standardised number 0
     target_scale: Tensor  # (), in float64; it may be negative
+    local_offsets: Tensor  # (C,): added to the predictions of `local`
+
+    def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
+        return super().predict_local(local, x, cells) + self.local_offsets[cells, None]
 
     def apply_activation(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -41,12 +46,14 @@ class NumberPredictor(Predictor):
     def apply_correction(self, p: Tensor, correction: Tensor) -> Tensor:
         return p + correction
 
-    def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-        """The offset is the mean error, if that is large beside their spread, as after a shift."""
+    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
+        """A mean error that is large beside the spread is an offset. The tails weigh less."""
         mean = weights @ errors / len(errors)
-        variance = float(weights @ (errors - mean).square()) / len(errors) + LABEL_RESOLUTION**2
+        deviations = (errors - mean)[:, 0].abs() + LABEL_RESOLUTION
+        variance = float(weights @ deviations.square()) / len(errors)
         offset = mean * mean.square() / (mean.square() + 4 * variance)
-        return offset, NOISE_FACTOR * variance
+        tail_factors = (TAIL_FACTOR * deviations.mean() / deviations).clamp(max=1).square()
+        return ErrorModel(offset, ERROR_UNIT_FACTOR * variance, weights * tail_factors)
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.double() * self.target_scale + self.target_offset

@@ -21,6 +21,7 @@ from .ridge import fit_ridge
 from .rows import Rows
 from .stacking import drop_small_weights
 from .state import FittedModule, State
+from .trees import MAX_BIN_COUNT
 
 PRIOR_WEIGHTS = 0.3, 0.1, 0.3, 0.3  # in the order of `NumberPredictor.candidate_types`
 ERROR_EXPONENT = 8  # a candidate's weight is divided by this power of its forward RMSE
@@ -34,12 +35,11 @@ OUTLIER_FACTOR = 5
 class NumberTarget:
     """Labels are float64 in the target's own unit, and NaN marks an unlabelled row."""
 
-    def find_labelled(self, y: Tensor) -> Tensor:
-        return ~y.isnan()
+    has_aligned_cells = True  # errors are unbounded in a cell that straddles a shift
 
     def list_strata(self, y: Tensor) -> Tensor:
         """Return the groups (N,) that a sample of the labels must cover, or -1 if unlabelled."""
-        is_labelled = self.find_labelled(y)
+        is_labelled = ~y.isnan()
         return (is_labelled.cumsum(0) % 2).where(is_labelled, -1)
 
     def fit_candidates(self, layout: Layout, held_out: Rows | None) -> tuple[Predictor, str]:
@@ -70,12 +70,21 @@ class NumberTarget:
         choice = predictor.describe_candidates(scores)
         return predictor, f"Chose {choice} on the last third of the source."
 
-    def fit_teacher(
-        self, predictor: Predictor, rows: Rows, weights: Tensor, seed: int
+    def fit_local_teacher(
+        self, predictor: Predictor, rows: Rows, cells: Tensor, weights: Tensor, seed: int
     ) -> FittedModule:
-        order = rows.x[:, -1].argsort(stable=True)  # the last input is the position
-        y = predictor.encode_labels(rows.y[order], 1)[:, 0]
-        return fit_boosted_ridge(rows.x[order], y, weights[order], seed)
+        """Each period's mean error is subtracted first, as a few rows cannot fill a tree's leaf."""
+        y, periods = predictor.encode_labels(rows.y, 1)[:, 0], predictor.periods[cells]
+        errors = y - predictor.predict_stack(rows.x, cells)[:, 0]
+        period_count = int(predictor.periods[-1]) + 1
+        sums, totals = (periods.bincount(w, period_count) for w in (weights * errors, weights))
+        offsets = (sums / totals).nan_to_num()[predictor.periods]
+        predictor.register_buffer("local_offsets", offsets)
+        order = cells.argsort(stable=True)
+        inputs = predictor.append_positions(rows.x[order], cells[order])
+        step = 1 / (MAX_BIN_COUNT - 1)  # a column with more levels would get far fewer bins
+        inputs[:, -1] = (inputs[:, -1] / step).round() * step
+        return fit_boosted_ridge(inputs, (y - offsets[cells])[order], weights[order], seed)
 
 
 def find_outliers(values: Tensor) -> Tensor:

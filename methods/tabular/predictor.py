@@ -7,13 +7,19 @@ Shapes: N counts rows, D columns and K outputs.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .residual import Metric, ResidualModel
 from .state import FittedModule, State, select_state
+
+
+class ErrorModel(NamedTuple):
+    offset: Tensor  # (K,): the part of the errors that is corrected first, in all rows alike
+    unit: float  # of the squared errors
+    weights: Tensor  # (N,), with a mean of about 1: inversely proportional to the noise variance
 
 
 class Predictor(FittedModule, ABC):
@@ -62,7 +68,7 @@ class Predictor(FittedModule, ABC):
             p = self.apply_correction(p, correction)
         p = self.apply_calibration(p)
         if self.local is not None and is_needed(shares := self.local_shares[cells, None]):
-            p = p.lerp(self.apply_activation(self.local(self.append_positions(x, cells))), shares)
+            p = p.lerp(self.predict_local(self.local, x, cells), shares)
         outputs = self.convert_to_outputs(p)
         if self.fallback is not None and is_needed(is_in_outage := x[:, -1:] > 0):
             outputs = self.fallback(x * self.fallback_mask, attribute).where(is_in_outage, outputs)
@@ -83,6 +89,9 @@ class Predictor(FittedModule, ABC):
                 inputs = self.append_positions(x, cells)
             predictions.append(self.apply_activation(candidate(inputs)))
         return torch.stack(predictions, 2)
+
+    def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
+        return self.apply_activation(local(self.append_positions(x, cells)))
 
     def append_positions(self, x: Tensor, cells: Tensor) -> Tensor:
         return torch.cat([x, self.positions[cells, None]], 1)
@@ -117,8 +126,8 @@ class Predictor(FittedModule, ABC):
         """Move the calibration by `strength` towards the best for out-of-sample predictions p."""
 
     @abstractmethod
-    def measure_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float]:
-        """Return an offset (K,) to correct first, and the unit of the squared `errors` (N, K)."""
+    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
+        """Describe the stack's `errors` (N, K) in rows with sample `weights` (N,)."""
 
     @abstractmethod
     def convert_to_outputs(self, p: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .forest import RegressionTrees, fit_regression_trees
 from .ridge import RidgeModel, fit_ridge
 from .state import FittedModule, State, select_state
-from .trees import BoostedTrees, convert_trees, find_splittable_columns, fit_boosted_trees
+from .trees import BoostedTrees, fit_boosted_regressor
 
 
 class RidgeForest(RidgeModel):
@@ -38,15 +38,6 @@ class BoostedRidge(RidgeForest):
 def combine_states(linear: RidgeModel, linear_share: float, trees: FittedModule) -> State:
     state = linear.state_dict() | trees.state_dict(prefix="trees.")
     return state | {"linear_share": torch.tensor(linear_share)}
-
-
-def fit_boosted_regressor(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedTrees:
-    columns = find_splittable_columns(x, y)
-    trees = convert_trees(
-        fit_boosted_trees(x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
-    )
-    trees.columns = columns[trees.columns]
-    return trees
 
 
 def fit_boosted_ridge(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedRidge:

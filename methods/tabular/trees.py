@@ -7,6 +7,7 @@ row's leaf is the leftmost that no split eliminates. This needs no data-dependen
 Shapes: N counts rows, D columns, K classes, T trees and L leaves in a tree.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class BoostedTrees(FittedModule):
     thresholds: Tensor  # (L - 1, T, 1): a row goes right if its value is greater
     left_masks: Tensor  # (L - 1, T, 1): the leaves of each split's left subtree; 0 for padding
     leaf_values: Tensor  # (T, L): tree t adds to output t % len(bias)
-    bias: Tensor  # (K,), or (1,) for two classes: the log-odds of class 1
+    bias: Tensor  # (K,); or (1,) for a number, or for two classes: the log-odds of class 1
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.T.contiguous()
@@ -59,21 +60,19 @@ def get_min_leaf_size(row_count: int) -> int:
     return min(max(row_count // 30, 3), 20)
 
 
-def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
+def find_splittable_columns(x: Tensor, y: Tensor, test: Callable[..., Any]) -> Tensor:
     """Return the indices of the columns of x (N, D) but the indicators that trees cannot use.
 
     A rare category cannot fill a leaf or, unless its labels y (N,) differ from the others', would
-    only cost time. The linear model still gets it, and the trees get that model's scores.
+    only cost time. The linear model still gets it, and the trees get that model's scores. `test` is
+    a scoring function of `sklearn.feature_selection`.
     """
-    from sklearn.feature_selection import chi2, f_regression
-
     counts = np.count_nonzero(x.numpy(), axis=0)
     is_used = counts >= min(get_min_leaf_size(len(x)), counts.max())
     rare = np.flatnonzero(is_used & (counts < min(RARE_FRACTION * len(x), counts.max())))
     values = x.numpy()[:, rare]
     is_indicator = ((values == 0) | (values == 1)).all(0)
     if is_indicator.any():
-        test = f_regression if y.is_floating_point() else chi2
         is_used[rare[is_indicator]] = test(values[:, is_indicator], y.numpy())[1] < 0.01
     return torch.from_numpy(np.flatnonzero(is_used))
 
@@ -81,12 +80,32 @@ def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
 def fit_boosted_trees(
     inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
 ) -> Any:
-    """Return scikit-learn's boosted trees for inputs (N, D), classes or numbers, and weights."""
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+    """Return a `HistGradientBoostingClassifier` fitted on inputs (N, D), labels and row weights."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
 
-    is_numeric = labels.dtype.kind == "f"
-    model = (HistGradientBoostingRegressor if is_numeric else HistGradientBoostingClassifier)(
-        max_iter=min(ITERATION_COUNT, MAX_TREE_COUNT // (is_numeric or len(np.unique(labels)))),
+    iteration_count = min(ITERATION_COUNT, MAX_TREE_COUNT // len(np.unique(labels)))
+    return run_boosting(
+        HistGradientBoostingClassifier(max_iter=iteration_count), inputs, labels, weights, seed
+    )
+
+
+def fit_boosted_regressor(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedTrees:
+    """Return the trees for inputs (N, D), numbers (N,) and row weights (N,)."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+    from sklearn.feature_selection import f_regression
+
+    columns = find_splittable_columns(x, y, f_regression)
+    model = HistGradientBoostingRegressor(max_iter=ITERATION_COUNT)
+    run_boosting(model, x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
+    trees = convert_trees(model)
+    trees.columns = columns[trees.columns]
+    return trees
+
+
+def run_boosting(
+    model: Any, inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
+) -> Any:
+    model.set_params(
         learning_rate=LEARNING_RATE,
         max_leaf_nodes=MAX_LEAF_COUNT,
         min_samples_leaf=get_min_leaf_size(len(labels)),
@@ -116,12 +135,12 @@ def quantise_column(values: np.ndarray) -> np.ndarray:
     return levels[np.searchsorted((levels[:-1].astype(float) + levels[1:]) / 2, values)]
 
 
-def convert_trees(classifier: Any) -> BoostedTrees:
-    """Convert a `HistGradientBoostingClassifier` that was fitted on finite numeric columns.
+def convert_trees(model: Any) -> BoostedTrees:
+    """Convert a `HistGradientBoosting` model that was fitted on finite numeric columns.
 
     scikit-learn has no public access to these trees; a test checks that predictions are equal.
     """
-    trees = [tree.nodes for iteration in classifier._predictors for tree in iteration]
+    trees = [tree.nodes for iteration in model._predictors for tree in iteration]
     leaf_count = max(2, *(int(nodes["is_leaf"].sum()) for nodes in trees))
     columns = np.zeros((leaf_count - 1, len(trees)), np.int64)
     thresholds = np.zeros(columns.shape)
@@ -143,7 +162,7 @@ def convert_trees(classifier: Any) -> BoostedTrees:
             "thresholds": torch.from_numpy(round_down_to_float32(thresholds))[..., None],
             "left_masks": torch.from_numpy(left_masks)[..., None],
             "leaf_values": torch.from_numpy(leaf_values),
-            "bias": torch.tensor(classifier._baseline_prediction[0], dtype=torch.float32),
+            "bias": torch.tensor(model._baseline_prediction[0], dtype=torch.float32),
         }
     )
 
