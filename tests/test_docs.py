@@ -23,7 +23,10 @@ TEXT = "\n".join(PAGES.values())
 TUTORIALS = "estimator", "late-labels", "regression", "monitoring"  # each has a test of its own
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.S)
 EXAMPLES = [
-    code for path in PAGES if path.stem not in TUTORIALS for code in PYTHON_BLOCK.findall(PAGES[path])
+    code
+    for path in PAGES
+    if path.stem not in TUTORIALS
+    for code in PYTHON_BLOCK.findall(PAGES[path])
 ]
 # test_examples.py runs the scripts in examples/.
 COMMANDS = sorted(set(re.findall(r"^python (?:-m )?((?!examples/|-m )[^#\n]+)", TEXT, re.M)))

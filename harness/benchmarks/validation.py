@@ -13,7 +13,7 @@ from .interfaces import TRAINING_ROW_COUNT, fit_estimator, generate_frame
 PERIOD_COUNT = 10  # the years of `generate_frame`
 
 
-def create_walk_forward_benchmark(row_count: int, device: torch.device, _: Path) -> Benchmark:
+def prepare_walk_forward(row_count: int, device: torch.device, _: Path) -> Benchmark:
     """The reference makes the same fits and predictions, on rows that are already split."""
     x, y = generate_frame(row_count, 2)
     years = range(1, PERIOD_COUNT)
@@ -29,7 +29,7 @@ def create_walk_forward_benchmark(row_count: int, device: torch.device, _: Path)
     return Benchmark({"walk_forward_validate": replay}, {"fits and predictions": fit_and_predict})
 
 
-def create_comparison_benchmark(row_count: int, device: torch.device, _: Path) -> Benchmark:
+def prepare_comparison(row_count: int, device: torch.device, _: Path) -> Benchmark:
     model, other = (fit_estimator(*generate_frame(TRAINING_ROW_COUNT, 2), device) for _ in range(2))
     x, y = generate_frame(row_count, 2)
     return Benchmark(
@@ -39,6 +39,12 @@ def create_comparison_benchmark(row_count: int, device: torch.device, _: Path) -
 
 
 CASES: dict[str, Case] = {
-    **{f"walk-forward, {count:,} rows": partial(create_walk_forward_benchmark, count) for count in (1000, 100_000)},
-    **{f"evaluate against, {count:,} rows": partial(create_comparison_benchmark, count) for count in (1000, 1_000_000)},
+    **{
+        f"walk-forward, {count:,} rows": partial(prepare_walk_forward, count)
+        for count in (1000, 100_000)
+    },
+    **{
+        f"evaluate against, {count:,} rows": partial(prepare_comparison, count)
+        for count in (1000, 1_000_000)
+    },
 }

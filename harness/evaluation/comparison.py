@@ -1,6 +1,6 @@
 """The paired comparison of two models, and the rows that may stand for their period in a score."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,6 @@ from .intervals import Estimate
 from .targets import Target
 
 HELPED, HARMED, UNSURE = "probably helped", "probably harmed", "cannot tell"
-
 SELECTED_REASON = (
     "they were selected. Disagreements compare two models only together with the unlabelled rows"
 )
@@ -35,7 +34,7 @@ class Design:
 
     is_scored: np.ndarray  # its label is part of a fair sample
     is_compared: np.ndarray  # it is in the population of the comparison, with or without a label
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
 
 
 def find_design(
@@ -49,25 +48,23 @@ def find_design(
     is_late = is_labelled & np.any([model.is_late for model in models], 0)
     is_selected = is_labelled & np.any([model.is_selected for model in models], 0) & ~is_late
     is_usable = is_labelled & ~is_late
-    # Where all of a period's labels have arrived since, the selection decided nothing.
-    is_selected &= np.isin(periods, periods[~is_labelled]) | ~np.isin(
-        periods, periods[is_usable & ~is_selected]
-    )
-    is_scored = is_usable & ~is_selected
-    notes = describe_unscored(is_late, "a model trained on their labels")
-    design = Design(is_scored, is_scored, notes + describe_unscored(is_selected, SELECTED_REASON))
-    if other is None:
-        return design
+    # Once the rest of a period has labels too, the selection no longer biases it.
+    complete_periods = np.setdiff1d(periods[is_usable & ~is_selected], periods[~is_labelled])
+    is_selected &= ~np.isin(periods, complete_periods)
+    late_notes = describe_unscored(is_late, "a model trained on their labels")
 
-    if not is_labelled.any():
-        return replace(design, is_compared=~is_labelled)
-    is_disputed = own.values != other.values
-    is_sampled = is_selected if is_selected.any() else is_usable
-    is_compared = is_sampled | ~is_labelled
-    if not (is_sampled.any() and is_disputed[is_sampled].all()) or is_disputed[is_compared].all():
-        return design  # the labels are no sample of the disagreements in particular
-    notes += describe_unscored(is_sampled, "the two models disagree on all of them")
-    return replace(design, is_scored=is_usable & ~is_sampled, is_compared=is_compared, notes=notes)
+    if other is not None:
+        is_disputed = own.values != other.values
+        is_sampled = is_selected if is_selected.any() else is_usable
+        is_compared = is_sampled | ~is_labelled
+        samples_disputes = is_disputed[is_sampled].all() and not is_disputed[is_compared].all()
+        if samples_disputes or not is_usable.any():
+            notes = describe_unscored(is_sampled, "the two models disagree on all of them")
+            return Design(is_usable & ~is_sampled, is_compared, late_notes + notes)
+    is_scored = is_usable & ~is_selected
+    return Design(
+        is_scored, is_scored, late_notes + describe_unscored(is_selected, SELECTED_REASON)
+    )
 
 
 def describe_unscored(is_unscored: np.ndarray, reason: str) -> tuple[str, ...]:
@@ -80,12 +77,12 @@ def compare_decisions(
 ) -> dict[str, Any]:
     """Return the "difference" of the headline metric, `own` minus `other`, with its interval."""
     estimate = target.estimate_difference(own, other, labels, is_labelled)
+    if not is_labelled.any():
+        estimate = estimate._replace(value=None)
     return {
         "compared_count": int(is_labelled.sum()),
         "disagreement": 100 * float((own != other).mean()) if len(own) else None,
-        **(estimate if is_labelled.any() else estimate._replace(value=None)).to_record(
-            "difference"
-        ),
+        **estimate.to_record("difference"),
     }
 
 
