@@ -127,7 +127,7 @@ def evaluate_samples(
     labels, is_labelled, label_notes = label_column
     outputs = classifier.compute_outputs(inputs)
     own = classifier.describe_decisions(input_name, target.decide(outputs), inputs)
-    design = comparison.find_design(is_labelled, periods.indices, own, other)
+    design = comparison.find_design(target, is_labelled, periods.indices, own, other)
 
     def score_rows(indices: np.ndarray) -> dict[str, Any]:
         scored, compared = (

@@ -32,7 +32,9 @@ def wrap_estimator(estimator: Any, X: Any) -> Opponent:
     name = type(estimator).__name__
     if not hasattr(estimator, "predict"):
         raise ValueError(f"against must be a fitted estimator with a predict method; got a {name}")
-    column_names = list(getattr(estimator, "feature_names_in_", []))
-    if column_names and set(column_names) <= set(getattr(X, "columns", [])):
-        X = X[column_names]  # it may have been trained without the attribute
+    # It may have been fitted without the attribute. LightGBM replaces the spaces in a name.
+    columns = {str(column).replace(" ", "_"): column for column in getattr(X, "columns", [])}
+    keys = [column.replace(" ", "_") for column in getattr(estimator, "feature_names_in_", [])]
+    if keys and columns.keys() >= set(keys):
+        X = X[[columns[key] for key in keys]]
     return lambda target, _: Decisions.from_values(name, target.encode(estimator.predict(X)))

@@ -43,10 +43,11 @@ def select_rows(
         selected = select_training_rows(classifier, inputs, indices, int(count))
         is_fair = count == len(indices)
     else:
-        is_disputed = classifier.target.decide(classifier.compute_outputs(inputs)) != other.values
+        decisions = classifier.target.decide(classifier.compute_outputs(inputs))
+        is_disputed = classifier.target.find_disputes(decisions, other.values)
         disputed = indices[torch.from_numpy(is_disputed)[indices]]
         selected = sample_disputed_rows(disputed, int(count), classifier.config["seed"])
-        is_fair = len(disputed) == len(indices)  # as with numbers, which always differ
+        is_fair = len(disputed) == len(indices)
     if not is_fair:
         counts = Counter(take_samples(inputs, selected).hash_rows().tolist())
         classifier.selected_hashes += (counts - Counter(classifier.selected_hashes)).elements()

@@ -195,7 +195,7 @@ def replay_history(
                 )
                 for name, values in decisions.items()
             },
-            "notes": list(periods.notes),
+            "notes": [*periods.notes, *describe_skipped_periods(periods, folds)],
         }
     )
 
@@ -203,7 +203,10 @@ def replay_history(
 def split_history(
     periods: data.evaluation.Periods, labels: np.ndarray, is_labelled: np.ndarray, delay: int
 ) -> list[Fold]:
-    """Return a fold for each period that has labels, once two distinct labels have arrived."""
+    """Return a fold for each period, once two distinct labels have arrived.
+
+    A period is scored only if half of its rows have labels, as fewer may have been selected.
+    """
     names, indices = list(periods.attribute_by_domain), periods.indices
     folds = []
     if len(names) > delay + 1:
@@ -212,16 +215,26 @@ def split_history(
         for labelled_periods, (index,) in splitter.split(range(len(names) + 1)):
             labelled = np.flatnonzero(is_labelled & (indices <= labelled_periods[-1]))
             scored = np.flatnonzero(is_labelled & (indices == index))
-            if len(scored) and (labels[labelled] != labels[labelled[:1]]).any():
+            is_fair = len(scored) >= max(1, (indices == index).sum() / 2)
+            if is_fair and (labels[labelled] != labels[labelled[:1]]).any():
                 known = np.flatnonzero((indices >= 0) & (indices < index))
                 folds.append(Fold(names[index], known, labelled, scored))
     if not folds:
         raise ValueError(
             f"no period can be scored: {periods.attribute_name} spans {len(names)} period(s), and "
-            f"with a delay of {delay}, one with labels must come {delay + 1} or more after those "
-            "that give two distinct labels to train on; give a shorter period or delay"
+            f"with a delay of {delay}, one in which half of the rows have labels must come "
+            f"{delay + 1} or more after those that give two distinct labels to train on; give a "
+            "shorter period or delay"
         )
     return folds
+
+
+def describe_skipped_periods(periods: data.evaluation.Periods, folds: list[Fold]) -> list[str]:
+    names = list(periods.group_rows())
+    scored_names = {fold.name for fold in folds}
+    skipped = [name for name in names[names.index(folds[0].name) :] if name not in scored_names]
+    note = f"most rows are unlabelled, so these are not scored: {data.format_name_list(skipped)}"
+    return [note] if skipped else []
 
 
 def run_job(name: str, model: FitAndPredict, fold: Fold) -> np.ndarray:

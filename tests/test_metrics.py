@@ -72,7 +72,10 @@ def test_metrics_count_unknown_class_as_error():
 
 
 def test_auc_is_none_for_one_class():
-    assert metrics.compute_auc(metrics.Predictions(torch.eye(2), torch.tensor([1, 1]))) is None
+    scores = metrics.compute_all_metrics(
+        metrics.Predictions(torch.eye(2), torch.tensor([1, 1])), "ab"
+    )
+    assert scores["auc"] is None and scores["average_precision"] is None
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 3])

@@ -80,11 +80,14 @@ def test_delayed_periods_train_unlabelled_and_gaps_count(recorded_fits):
     assert result.metrics.loc["frozen"].index.tolist() == [*MONTHS[3:], "overall"]
 
 
-def test_scoring_starts_once_two_labels_are_known_and_skips_blank_labels(recorded_fits):
-    labels = LABELS.mask(MONTH == 1, "up").mask((MONTH == 4) | (X.date >= "2024-06-11"))
+def test_scoring_starts_once_two_labels_are_known_and_skips_scarce_labels(recorded_fits):
+    labels = (
+        LABELS.mask(MONTH == 1, "up").mask((MONTH == 4) & (X.a > -1)).mask(X.date >= "2024-06-21")
+    )
     result = walk_forward_validate(RecordingClassifier("date"), X, labels)
-    expected = {"2024-03": 124, "2024-05": 124, "2024-06": 40, "overall": 288}
+    expected = {"2024-03": 124, "2024-05": 124, "2024-06": 80, "overall": 328}
     assert result.metrics.loc["refitted"]["count"].to_dict() == expected
+    assert "these are not scored: 2024-04" in str(result)
 
 
 def test_scores_equal_those_of_a_plain_loop():

@@ -38,7 +38,11 @@ class Design:
 
 
 def find_design(
-    is_labelled: np.ndarray, periods: np.ndarray, own: Decisions, other: Decisions | None
+    target: Target,
+    is_labelled: np.ndarray,
+    periods: np.ndarray,
+    own: Decisions,
+    other: Decisions | None,
 ) -> Design:
     """Leave out the labels that are no fair sample, except as a sample of the disagreements.
 
@@ -54,7 +58,7 @@ def find_design(
     late_notes = describe_unscored(is_late, "a model trained on their labels")
 
     if other is not None:
-        is_disputed = own.values != other.values
+        is_disputed = target.find_disputes(own.values, other.values)
         is_sampled = is_selected if is_selected.any() else is_usable
         is_compared = is_sampled | ~is_labelled
         samples_disputes = is_disputed[is_sampled].all() and not is_disputed[is_compared].all()

@@ -32,7 +32,6 @@ class Classification:
     headline: ClassVar = "accuracy"  # the metric that has intervals and comparisons
     is_higher_better: ClassVar = True
     title: ClassVar = "Accuracy (%)"
-    number_format: ClassVar = ".1f"
     metric_titles: ClassVar = {
         "accuracy": "accuracy",
         "balanced_accuracy": "balanced",
@@ -55,6 +54,10 @@ class Classification:
     summary_legend: ClassVar = (
         "Balanced accuracy is the mean recall; majority is the largest class's rate."
     )
+
+    @staticmethod
+    def format_score(value: float) -> str:
+        return f"{value:.1f}"
 
     def create_learner_target(self) -> methods.tabular.ClassTarget:
         return methods.tabular.ClassTarget(len(self.classes))
@@ -110,6 +113,10 @@ class Classification:
     def score_targets(self, targets: Sequence[Predictions]) -> Record:
         return metrics.score_targets(targets)
 
+    def find_disputes(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Return a mask (N,) of the rows whose labels `estimate_difference` needs a sample of."""
+        return decisions != others
+
     def estimate_headline(self, decisions: np.ndarray, labels: np.ndarray) -> Estimate:
         return intervals.estimate_accuracy(decisions == labels)
 
@@ -118,7 +125,7 @@ class Classification:
     ) -> Estimate:
         """Return the headline metric of `decisions` minus that of `others`, over all N rows."""
         outcomes = (decisions == labels).astype(int) - (others == labels)
-        is_disputed = decisions != others
+        is_disputed = self.find_disputes(decisions, others)
         return intervals.estimate_accuracy_difference(
             outcomes[is_disputed & is_labelled], is_disputed
         )
@@ -135,7 +142,6 @@ class Regression:
     headline: ClassVar = "rmse"
     is_higher_better: ClassVar = False
     title: ClassVar = "RMSE"
-    number_format: ClassVar = ".4g"
     metric_titles: ClassVar = {
         "rmse": "RMSE",
         "mae": "MAE",
@@ -146,6 +152,10 @@ class Regression:
     summary_names: ClassVar = {"rmse": "rmse", "mae": "mae", "baseline_rmse": "baseline_rmse"}
     summary_legend: ClassVar = "The mean's RMSE is that of always predicting the training mean."
     legend: ClassVar = f"Bias is the mean of prediction minus label. {summary_legend}"
+
+    @staticmethod
+    def format_score(value: float) -> str:
+        return np.format_float_positional(value, precision=4, fractional=False, trim="-")
 
     def create_learner_target(self) -> methods.tabular.NumberTarget:
         return methods.tabular.NumberTarget()
@@ -187,6 +197,9 @@ class Regression:
 
     def score_targets(self, targets: Sequence[Predictions]) -> Record:
         return regression.score_targets(targets, self.label_format["mean"])
+
+    def find_disputes(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return np.ones(len(decisions), bool)  # equal errors count towards both RMSEs
 
     def estimate_headline(self, decisions: np.ndarray, labels: np.ndarray) -> Estimate:
         return intervals.estimate_rmse(decisions - labels)

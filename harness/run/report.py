@@ -19,7 +19,7 @@ ORIGINS = {
     "synthetic": "synthetic data",
     "user's": "your own files",
 }
-NUMBER_FORMATS = {"log_loss": ".3f", "r2": ".3f"}  # other metrics have their target's unit
+UNITLESS_METRICS = "log_loss", "r2"  # the others are in percent, or in a numeric target's unit
 MAX_CLASS_COLUMNS = 4  # with more classes, precision and recall are shown only overall
 MAX_CLASS_ROWS = 50
 SHOWN_COLUMN_COUNT = 6  # of the columns that drifted most
@@ -49,7 +49,11 @@ def format_metric(target_type: type[Target], record: dict[str, Any], name: str) 
     """Return the metric `name` of `record`. An earlier release did not store all metrics."""
     if record.get(name) is None:
         return "-"
-    return format(record[name], NUMBER_FORMATS.get(name, target_type.number_format))
+    return (
+        f"{record[name]:.3f}"
+        if name in UNITLESS_METRICS
+        else target_type.format_score(record[name])
+    )
 
 
 def format_interval(target_type: type[Target], record: dict[str, Any], name: str) -> str:

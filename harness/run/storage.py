@@ -121,7 +121,10 @@ def save_selection(directory: Path, row_hashes: list[int]) -> None:
 
 def load_selection(directory: Path) -> list[int]:
     path = directory / SELECTION
-    return json.loads(path.read_bytes())["row_hashes"] if path.exists() else []
+    try:
+        return json.loads(path.read_bytes())["row_hashes"] if path.exists() else []
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or not a file of this program; move it") from error
 
 
 def load_result(path: Path) -> Result:
