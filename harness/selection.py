@@ -136,9 +136,6 @@ def mark_rows(
     if not rows.has_column(label_name):
         blank_cells = np.full(len(rows), None)
         rows = replace(rows, header=[*rows.header, label_name], cells=[*rows.cells, blank_cells])
-    cells = list(rows.cells)
-    column_index = rows.find_column(label_name)
-    labels = np.array(table.writing.list_cells(cells[column_index]), object)
+    labels = np.array(table.writing.list_cells(rows.cells[rows.find_column(label_name)]), object)
     labels[indices] = marker
-    cells[column_index] = table.table.convert_to_arrow(labels)
-    return replace(rows, cells=cells)
+    return rows.replace_column(label_name, table.table.convert_to_arrow(labels))

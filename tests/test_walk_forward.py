@@ -192,6 +192,15 @@ def test_command_line_equals_python_and_adds_source_only(run_command):
     assert models == walk_forward_validate(CLASSIFIER, X, LABELS, 3, 1).record["models"]
 
 
+def test_dates_are_read_in_the_order_that_the_whole_file_shows(run_command):
+    rows = X.assign(trend=LABELS)[: 4 * 20]
+    rows.date = rows.date.dt.strftime("%d/%m/%Y %H:%M").where(rows.index != 9)
+    rows.to_csv("t.csv", index=False)
+    output = run_command(f"{FLAGS} --walk-forward W")
+    assert "2024-01-08/2024-01-14      28" in output.out, output.err
+    assert "1 rows have no date" in output.out
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -96,6 +96,10 @@ class Table:
             self.decimal_mark,
         )
 
+    def replace_column(self, name: str, cells: Cells) -> Self:
+        index = self.find_column(name)
+        return replace(self, cells=[*self.cells[:index], cells, *self.cells[index + 1 :]])
+
     def select_rows(self, indices: np.ndarray) -> Self:
         """Return a table of the rows at `indices`, with their original row numbers."""
         cells = [column.take(indices) for column in self.cells]

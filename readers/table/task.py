@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -13,7 +14,15 @@ from ..domains import DataConfig, Domain, Task, compute_fingerprint
 from ..images import ImageRecord
 from ..names import format_name_list
 from . import encoding, manifest, reading
-from .binning import PROBE, SCORED, SOURCE, Attribute, RowAssignment, parse_attribute
+from .binning import (
+    PROBE,
+    SCORED,
+    SOURCE,
+    Attribute,
+    RowAssignment,
+    convert_to_times,
+    parse_attribute,
+)
 from .duplicates import hash_late_rows, hold_out_rows
 from .features import is_constant, parse_categories
 from .labels import parse_labels
@@ -187,6 +196,19 @@ def read_attribute(table: Table, name: str, as_written: bool) -> Attribute:
         if np.isfinite(attribute.values).any():
             return attribute
     raise ValueError(f"column {name} is empty; --attribute needs a column of numbers or dates")
+
+
+def resolve_dates(table: Table, name: str) -> Table:
+    """Return `table` with any dates of the attribute `name` parsed, in local time.
+
+    A part of the table may not show whether 03/04/2024 has the day first.
+    """
+    attribute = read_attribute(table, name, as_written=True)
+    if attribute.date_order is None:
+        return table
+    return table.replace_column(
+        name, pa.chunked_array([convert_to_times(attribute.written_values)])
+    )
 
 
 def read_embeddings(path: str, table: Table) -> Tensor:
