@@ -43,10 +43,11 @@ def select_rows(
         selected = select_training_rows(classifier, inputs, indices, int(count))
         is_fair = count == len(indices)
     else:
-        is_disputed = classifier.target.decide(classifier.compute_outputs(inputs)) != other.values
+        decisions = classifier.target.decide(classifier.compute_outputs(inputs))
+        is_disputed = classifier.target.find_disputes(decisions, other.values)
         disputed = indices[torch.from_numpy(is_disputed)[indices]]
         selected = sample_disputed_rows(disputed, int(count), classifier.config["seed"])
-        is_fair = len(disputed) == len(indices)  # as with numbers, which always differ
+        is_fair = len(disputed) == len(indices)
     if not is_fair:
         counts = Counter(take_samples(inputs, selected).hash_rows().tolist())
         classifier.selected_hashes += (counts - Counter(classifier.selected_hashes)).elements()
@@ -135,9 +136,6 @@ def mark_rows(
     if not rows.has_column(label_name):
         blank_cells = np.full(len(rows), None)
         rows = replace(rows, header=[*rows.header, label_name], cells=[*rows.cells, blank_cells])
-    cells = list(rows.cells)
-    column_index = rows.find_column(label_name)
-    labels = np.array(table.writing.list_cells(cells[column_index]), object)
+    labels = np.array(table.writing.list_cells(rows.cells[rows.find_column(label_name)]), object)
     labels[indices] = marker
-    cells[column_index] = table.table.convert_to_arrow(labels)
-    return replace(rows, cells=cells)
+    return rows.replace_column(label_name, table.table.convert_to_arrow(labels))

@@ -80,11 +80,14 @@ def test_delayed_periods_train_unlabelled_and_gaps_count(recorded_fits):
     assert result.metrics.loc["frozen"].index.tolist() == [*MONTHS[3:], "overall"]
 
 
-def test_scoring_starts_once_two_labels_are_known_and_skips_blank_labels(recorded_fits):
-    labels = LABELS.mask(MONTH == 1, "up").mask((MONTH == 4) | (X.date >= "2024-06-11"))
+def test_scoring_starts_once_two_labels_are_known_and_skips_scarce_labels(recorded_fits):
+    labels = (
+        LABELS.mask(MONTH == 1, "up").mask((MONTH == 4) & (X.a > -1)).mask(X.date >= "2024-06-21")
+    )
     result = walk_forward_validate(RecordingClassifier("date"), X, labels)
-    expected = {"2024-03": 124, "2024-05": 124, "2024-06": 40, "overall": 288}
+    expected = {"2024-03": 124, "2024-05": 124, "2024-06": 80, "overall": 328}
     assert result.metrics.loc["refitted"]["count"].to_dict() == expected
+    assert "these are not scored: 2024-04" in str(result)
 
 
 def test_scores_equal_those_of_a_plain_loop():
@@ -187,6 +190,15 @@ def test_command_line_equals_python_and_adds_source_only(run_command):
         models.pop("source-only") and path.with_suffix(".png").exists() and str(path) in output.out
     )
     assert models == walk_forward_validate(CLASSIFIER, X, LABELS, 3, 1).record["models"]
+
+
+def test_dates_are_read_in_the_order_that_the_whole_file_shows(run_command):
+    rows = X.assign(trend=LABELS)[: 4 * 20]
+    rows.date = rows.date.dt.strftime("%d/%m/%Y %H:%M").where(rows.index != 9)
+    rows.to_csv("t.csv", index=False)
+    output = run_command(f"{FLAGS} --walk-forward W")
+    assert "2024-01-08/2024-01-14      28" in output.out, output.err
+    assert "1 rows have no date" in output.out
 
 
 @pytest.mark.parametrize(
