@@ -247,7 +247,7 @@ def test_regression_tree_equals_scikit_learn():
 def test_boosted_trees_skip_an_empty_column():
     rows = make_rows()
     x = torch.cat([torch.zeros(ROW_COUNT, 1), rows.x], 1)
-    trees = fit_boosted_regressor(x, rows.y, torch.ones(ROW_COUNT), seed=0)
+    trees = fit_boosted_regressor(x, rows.y, torch.ones(ROW_COUNT), iteration_count=45, seed=0)
     assert (trees(x)[:, 0] - rows.y).std() < 0.3
 
 

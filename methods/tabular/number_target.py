@@ -25,9 +25,10 @@ from .trees import MAX_BIN_COUNT
 
 PRIOR_WEIGHTS = 0.3, 0.1, 0.3, 0.3  # in the order of `NumberPredictor.candidate_types`
 ERROR_EXPONENT = 8  # a candidate's weight is divided by this power of its forward RMSE
-MAX_VALIDATION_ROWS = 3000
-TREE_COUNT = 16  # in each of two forests
-VALIDATION_TREE_COUNT = 8
+MAX_VALIDATION_ROWS = 2000
+MAX_LOCAL_ITERATION_COUNT = 70  # sparse labels need fewer
+TREE_COUNT = 13  # in each of two forests
+VALIDATION_TREE_COUNT = 5
 OUTLIER_FACTOR = 5
 
 
@@ -80,11 +81,15 @@ class NumberTarget:
         sums, totals = (periods.bincount(w, period_count) for w in (weights * errors, weights))
         offsets = (sums / totals).nan_to_num()[predictor.periods]
         predictor.register_buffer("local_offsets", offsets)
+        typical_count = int(periods.unique(return_counts=True)[1].median())
+        iteration_count = min(15 + typical_count // 5, MAX_LOCAL_ITERATION_COUNT)
         order = cells.argsort(stable=True)
         inputs = predictor.append_positions(rows.x[order], cells[order])
         step = 1 / (MAX_BIN_COUNT - 1)  # a column with more levels would get far fewer bins
         inputs[:, -1] = (inputs[:, -1] / step).round() * step
-        return fit_boosted_ridge(inputs, (y - offsets[cells])[order], weights[order], seed)
+        return fit_boosted_ridge(
+            inputs, (y - offsets[cells])[order], weights[order], iteration_count, seed
+        )
 
 
 def find_outliers(values: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from .ridge import RidgeModel, fit_ridge
 from .state import FittedModule, State, select_state
 from .trees import BoostedTrees, fit_boosted_regressor
 
+ITERATIONS_PER_TREE = 3  # of boosting, for each tree in one of the two forests
+
 
 class RidgeForest(RidgeModel):
     """Extra trees that get the ridge model's prediction as their last column."""
@@ -40,10 +42,14 @@ def combine_states(linear: RidgeModel, linear_share: float, trees: FittedModule)
     return state | {"linear_share": torch.tensor(linear_share)}
 
 
-def fit_boosted_ridge(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedRidge:
+def fit_boosted_ridge(
+    x: Tensor, y: Tensor, weights: Tensor, iteration_count: int, seed: int
+) -> BoostedRidge:
     linear = fit_ridge(x, y, weights)
     scores = linear(x)
-    trees = fit_boosted_regressor(torch.cat([x, scores], 1), y - scores[:, 0], weights, seed)
+    trees = fit_boosted_regressor(
+        torch.cat([x, scores], 1), y - scores[:, 0], weights, iteration_count, seed
+    )
     return BoostedRidge(combine_states(linear, 1.0, trees))
 
 
@@ -57,7 +63,9 @@ def fit_regressors(
     residual_trees, _ = fit_regression_trees(inputs, y - scores[:, 0], weights, tree_count, seed)
     label_trees, importances = fit_regression_trees(inputs, y, weights, tree_count, seed + 1)
     candidates = {
-        "boosted_trees": fit_boosted_regressor(x, y, weights, seed),
+        "boosted_trees": fit_boosted_regressor(
+            x, y, weights, ITERATIONS_PER_TREE * tree_count, seed
+        ),
         "linear": linear,
         "linear_with_trees": RidgeForest(combine_states(linear, 1.0, residual_trees)),
         "extra_trees": RidgeForest(combine_states(linear, 0.0, label_trees)),

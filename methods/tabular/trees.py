@@ -84,18 +84,20 @@ def fit_boosted_trees(
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     iteration_count = min(ITERATION_COUNT, MAX_TREE_COUNT // len(np.unique(labels)))
-    return run_boosting(
-        HistGradientBoostingClassifier(max_iter=iteration_count), inputs, labels, weights, seed
-    )
+    model = HistGradientBoostingClassifier(max_iter=iteration_count, learning_rate=LEARNING_RATE)
+    return run_boosting(model, inputs, labels, weights, seed)
 
 
-def fit_boosted_regressor(x: Tensor, y: Tensor, weights: Tensor, seed: int) -> BoostedTrees:
+def fit_boosted_regressor(
+    x: Tensor, y: Tensor, weights: Tensor, iteration_count: int, seed: int
+) -> BoostedTrees:
     """Return the trees for inputs (N, D), numbers (N,) and row weights (N,)."""
     from sklearn.ensemble import HistGradientBoostingRegressor
     from sklearn.feature_selection import f_regression
 
     columns = find_splittable_columns(x, y, f_regression)
-    model = HistGradientBoostingRegressor(max_iter=ITERATION_COUNT)
+    learning_rate = LEARNING_RATE * (ITERATION_COUNT / iteration_count) ** 0.5
+    model = HistGradientBoostingRegressor(max_iter=iteration_count, learning_rate=learning_rate)
     run_boosting(model, x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
     trees = convert_trees(model)
     trees.columns = columns[trees.columns]
@@ -106,7 +108,6 @@ def run_boosting(
     model: Any, inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
 ) -> Any:
     model.set_params(
-        learning_rate=LEARNING_RATE,
         max_leaf_nodes=MAX_LEAF_COUNT,
         min_samples_leaf=get_min_leaf_size(len(labels)),
         l2_regularization=1,
