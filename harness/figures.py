@@ -223,7 +223,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if not data.DATASETS[result_set.dataset].is_drift_benchmark:
                 write_figures(result_set, options.directories, options.out)
         records = suite_results.load_records(options.directories).values()
-        if spread_records := [record for record in records if record["protocol"] == "spread"]:
+        class_records = [record for record in records if "accuracy" in record]
+        if spread_records := [record for record in class_records if record["protocol"] == "spread"]:
             png = plot_late_labels(spread_records)
             storage.write_atomically(options.out / "late-labels.png", png)
 

@@ -74,7 +74,7 @@ def compute_scores(probabilities: pd.DataFrame, labels: pd.Series) -> Record:
 
 
 def score_model(model: Any, x: pd.DataFrame, labels: pd.Series, start_time: float) -> Record:
-    """Return the scores of a fitted estimator, and the CPU seconds since `start_time`."""
+    """Return the scores of a fitted classifier, and the CPU seconds since `start_time`."""
     probabilities = pd.DataFrame(model.predict_proba(x), columns=model.classes_)
     seconds = round(time.process_time() - start_time, 2)
     return {"seconds": seconds, **compute_scores(probabilities, labels)}
@@ -89,22 +89,29 @@ def encode_features(train: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFra
     return x.astype(dtypes), test[list(x)].astype(dtypes)
 
 
+def create_linear_encoder(x: pd.DataFrame) -> Any:
+    """Return a transformer that one-hot encodes, imputes and standardises the features `x`."""
+    from sklearn import compose, impute, preprocessing
+    from sklearn.pipeline import make_pipeline
+
+    imputer = impute.SimpleImputer(strategy="median", add_indicator=True)
+    return compose.make_column_transformer(
+        (preprocessing.OneHotEncoder(handle_unknown="ignore"), list(x.select_dtypes("category"))),
+        remainder=make_pipeline(imputer, preprocessing.StandardScaler()),
+    )
+
+
 def score_baselines(train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Record]:
     """Yield the scores of the baselines, with their default settings, on all labelled rows."""
     from lightgbm import LGBMClassifier
-    from sklearn import compose, impute, linear_model, preprocessing
+    from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
     is_fully_labelled = train.label.notna().all()
     train = train.dropna(subset="label")
     x, test_x = encode_features(train, test)
-    imputer = impute.SimpleImputer(strategy="median", add_indicator=True)
-    encoder = compose.make_column_transformer(
-        (preprocessing.OneHotEncoder(handle_unknown="ignore"), list(x.select_dtypes("category"))),
-        remainder=make_pipeline(imputer, preprocessing.StandardScaler()),
-    )
     trees = LGBMClassifier(verbose=-1, n_jobs=1)
-    linear = make_pipeline(encoder, linear_model.LogisticRegression(max_iter=200))
+    linear = make_pipeline(create_linear_encoder(x), LogisticRegression(max_iter=200))
     baselines: list[tuple[str, Any, dict[str, Any]]]
     baselines = [(BASELINES[0], trees, {}), (BASELINES[1], linear, {})]
     if is_fully_labelled:  # the strongest weights that our own learner can give
@@ -122,9 +129,7 @@ def score_run(run_directory: Path, test: pd.DataFrame) -> Record:
     return compute_scores(probabilities, test.label)
 
 
-def score_method(
-    train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int, with_verdict: bool
-) -> Record:
+def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int) -> Record:
     """Run the table command, from a file to a run directory, and score it on `test`."""
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -148,13 +153,8 @@ def score_method(
         seconds = round(time.process_time() - start_time, 2)
         record = {"method": method, "seed": seed, "seconds": seconds}
         record |= score_run(run_directory, test)
-        if with_verdict:
-            cli.run_command(flags | {"baseline": True})
-            baseline_scores = score_run(run_directory / registry.BASELINE, test)
-            record["source_only_accuracy"] = baseline_scores["accuracy"]
         result = storage.load_result(run_directory / storage.RESULT)
     record["decision"] = result.get("curve")
-    record["verdict"] = result.get("verdict", {}).get("says")
     return record
 
 
@@ -185,7 +185,7 @@ def store_scores(directory: Path, path: Path, protocol: str, scores: Iterable[Re
         }
         key = suite_results.get_record_key(record)
         records[key] = record
-        print(*key, record["accuracy"], flush=True)
+        print(*key, record.get("accuracy", record.get("rmse")), flush=True)
     suite_results.save_records(directory, records)
 
 
@@ -195,15 +195,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument(
             "--methods", nargs="+", choices=registry.METHODS, default=[registry.VECTOR_DEFAULT]
         )
-        parser.add_argument("--verdict", action="store_true", help="also judge each backtest run")
         options = parser.parse_args(argv)
 
         for protocol, path in product(options.protocols, list_tables(options.directory)):
             train, test = split_table(pd.read_parquet(path).astype({"label": str}), protocol)
             scores = list(score_baselines(train, test))
-            with_verdict = options.verdict and protocol == "backtest"
             for method, seed in product(options.methods, options.seeds):
-                scores.append(score_method(train, test, method, seed, with_verdict))
+                scores.append(score_method(train, test, method, seed))
             store_scores(options.out, path, protocol, scores)
 
 

@@ -155,3 +155,18 @@ def test_label_suite_scores_each_count_and_reports_it():
     assert len(accuracies) == 10 and accuracies["selected", 100] > accuracies["selected", 0] + 50
     tables.main(["runs"])
     assert f"{accuracies['selected', 100]:.1f}" in Path("runs/report/table-suite.md").read_text()
+
+
+@needs_package("lightgbm")
+def test_label_suite_reports_relative_errors_of_numbers():
+    table = X.rename(columns={"date": "attribute"}).assign(label=X.a + 3 * ~IS_SOURCE)
+    table.to_parquet("shift.parquet")
+    label_suite.main([".", "--regression", "--seeds", "0", "--protocols", "future"])
+    records = pd.read_json("runs/table-suite.jsonl", lines=True)
+    errors = records.set_index(["method", "label_count"]).rmse
+    assert len(errors) == 14 and errors["weighted ridge", 0] == pytest.approx(3, abs=0.01)
+    assert errors["selected", 30] < 0.1
+    tables.main(["runs"])
+    ratios = errors["weighted ridge"] / errors["weighted LightGBM", 0]
+    expected = f"| shift | {ratios[0]:.2f} | {ratios[30]:.2f} |"
+    assert expected in Path("runs/report/table-suite.md").read_text()

@@ -18,7 +18,6 @@ from methods.tabular import (
     restore_predictor,
     select_rows,
 )
-from methods.tabular.class_predictor import ClassPredictor
 from methods.tabular.layout import build_grid, select_late_rows
 from methods.tabular.residual import draw_frequencies, fit_residual_model
 from methods.tabular.stacking import fit_stacking_weights
@@ -219,7 +218,7 @@ def test_stacking_recovers_mixture_weights():
 
 def test_leave_one_out_corrections_learn_signal_and_not_noise():
     x, cells, p = torch.randn(200, 2), torch.randint(2, (200,)), torch.full((200, 2), 0.5)
-    frequencies = draw_frequencies(x, p, torch.ones(2), ClassPredictor.kernel_metrics, seed=0)
+    frequencies = draw_frequencies(x, p, torch.ones(2), length_scale=0.7, seed=0)
     for y, low, high in ((x[:, 0] > 0) ^ (cells > 0), 0.85, 1), (torch.rand(200) > 0.5, 0, 0.6):
         targets = torch.eye(2)[y.long()]
         model, corrections = fit_residual_model(

@@ -238,7 +238,7 @@ def test_regression_tree_equals_scikit_learn():
     generator = np.random.default_rng(0)
     generator.choice(ROW_COUNT, ROW_COUNT, replace=False)  # the tree's sample of rows
     reference = ExtraTreeRegressor(
-        min_samples_leaf=3, max_depth=20, random_state=generator.integers(2**31)
+        min_samples_leaf=3, max_depth=14, random_state=generator.integers(2**31)
     ).fit(rows.x.numpy(), rows.y.numpy())
     x = torch.randn(100, 3)
     np.testing.assert_allclose(trees(x)[:, 0], reference.predict(x.numpy()), atol=1e-5)

@@ -68,6 +68,17 @@ def test_estimator_and_lightgbm_predict_equal_shapes(tmp_path, monkeypatch):
     assert measured["predict_proba"]().shape == reference["LightGBM"]().shape == (7, 3)
 
 
+@needs_package("lightgbm")
+def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(tmp_path, monkeypatch):
+    measured, reference = interfaces.prepare_regressor_fit(400, CPU, tmp_path)
+    estimator = measured["fit"]()
+    assert "late labels" in estimator.result_["curve"]
+    assert estimator.n_features_in_ == reference["LightGBM"]().n_features_in_
+    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
+    measured, reference = interfaces.prepare_regressor_prediction(7, CPU, tmp_path)
+    assert measured["predict"]().shape == reference["LightGBM"]().shape == (7,)
+
+
 def run_gpu_check(python):
     argv = ["bash", str(REPOSITORY / "reproduce.sh"), "gpu"]
     environment = {"PYTHON": python, "PATH": "/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}

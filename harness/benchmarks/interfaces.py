@@ -1,4 +1,4 @@
-"""Benchmarks of what users call: the command, `Classifier`, `DriftClassifier` and `cda.fit`."""
+"""Benchmarks of what users call: the command, `Classifier`, the estimators and `cda.fit`."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import pandas as pd
 import torch
@@ -20,7 +21,7 @@ import cda
 
 from .. import cli, data, images
 from ..arguments import parse_overrides, parse_settings
-from ..estimator import DriftClassifier
+from ..estimator import DriftClassifier, DriftRegressor
 from ..predict import Classifier
 from ..run.features import extract_features
 from ..training.backbones import Backbone
@@ -65,6 +66,15 @@ def generate_frame(row_count: int, class_count: int) -> tuple[pd.DataFrame, pd.S
     frame["site"] = pd.Categorical.from_codes(frame.index % 6, list("abcdef"))
     frame["year"] = 10 * frame.index // row_count
     return frame, pd.Series(y.numpy())
+
+
+def generate_regression_frame(row_count: int) -> tuple[pd.DataFrame, pd.Series]:
+    """Return the same columns and a drifting number, labelled in 3 years and 100 later rows."""
+    x = generate_frame(row_count, 2)[0]
+    y = x.x0 + x.x1 * x.x2 + x.year / 4 + torch.randn(row_count).numpy()
+    is_labelled = x.year < 3
+    late_rows = x.index[~is_labelled][:: max(1, int((~is_labelled).sum()) // 100)]
+    return x, y.where(is_labelled | x.index.isin(late_rows))
 
 
 def fit_estimator(x: pd.DataFrame, y: pd.Series, device: torch.device) -> DriftClassifier:
@@ -125,6 +135,13 @@ def run_lightgbm(path: Path) -> None:
     is_labelled = frame.label.notna()
     model = LGBMClassifier(verbose=-1, n_jobs=torch.get_num_threads())
     model.fit(x[is_labelled], frame.label[is_labelled]).predict_proba(x)
+
+
+def fit_lightgbm_regressor(x: pd.DataFrame, y: pd.Series) -> Any:
+    """Fit LightGBM with its defaults to the labelled rows."""
+    from lightgbm import LGBMRegressor
+
+    return LGBMRegressor(verbose=-1, n_jobs=torch.get_num_threads()).fit(x[y.notna()], y.dropna())
 
 
 # ---------------------------------------------------------------------------------- cases
@@ -198,6 +215,27 @@ def prepare_estimator_prediction(
     return Benchmark({"predict_proba": partial(estimator.predict_proba, new_x)}, reference)
 
 
+def prepare_regressor_fit(row_count: int, device: torch.device, _: Path) -> Benchmark:
+    """`DriftRegressor.fit`. Its reference is LightGBM, if that is installed."""
+    x, y = generate_regression_frame(row_count)
+    reference: Jobs = {}
+    if find_spec("lightgbm"):
+        reference["LightGBM"] = partial(fit_lightgbm_regressor, x, y)
+    estimator = DriftRegressor("year", device=str(device))
+    return Benchmark({"fit": partial(estimator.fit, x, y)}, reference)
+
+
+def prepare_regressor_prediction(row_count: int, device: torch.device, _: Path) -> Benchmark:
+    """`DriftRegressor.predict`. Its reference is LightGBM, if that is installed."""
+    x, y = generate_regression_frame(TRAINING_ROW_COUNT)
+    new_x = generate_frame(row_count, 2)[0]
+    reference: Jobs = {}
+    if find_spec("lightgbm"):
+        reference["LightGBM"] = partial(fit_lightgbm_regressor(x, y).predict, new_x)
+    estimator = DriftRegressor("year", device=str(device)).fit(x, y)
+    return Benchmark({"predict": partial(estimator.predict, new_x)}, reference)
+
+
 def prepare_feature_extraction(
     image_count: int, device: torch.device, directory: Path
 ) -> Benchmark:
@@ -264,6 +302,10 @@ CASES: dict[str, Case] = {
         )
         for class_count, row_count in product((2, CLASS_COUNT), (1_000, 1_000_000))
     },
+    "regressor, fit, 10,000 rows": partial(prepare_regressor_fit, 10_000),
+    "regressor, fit, 1,000,000 rows": partial(prepare_regressor_fit, 1_000_000),
+    "regressor, predict, 1,000 rows": partial(prepare_regressor_prediction, 1_000),
+    "regressor, predict, 1,000,000 rows": partial(prepare_regressor_prediction, 1_000_000),
     "frozen ResNet-18, 40 JPEGs": partial(prepare_feature_extraction, 40),
     "frozen ResNet-18, 400 JPEGs": partial(prepare_feature_extraction, 400),
     "cda.fit, 1,000 rows": partial(prepare_fit, 1_000),

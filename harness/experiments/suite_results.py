@@ -13,9 +13,11 @@ BASELINES = "LightGBM", "logistic regression"
 RECENCY_BASELINE = "LightGBM with recency weights"
 LABEL_PROTOCOLS = "spread", "future"
 WEIGHTED, RANDOM, SELECTED = LABEL_METHODS = "weighted LightGBM", "random", "selected"
+RIDGE = "weighted ridge"
 UNTUNED_TABLES = (  # of ours, these guided neither the stack nor the use of late labels
     *("ames_price_band", "hotel_cancellations", "insects_wingbeat"),
     *("outdoor", "ozone", "wifi_uji_library"),
+    *("beijing_pm25", "gas_turbine_nox"),  # they have numeric labels, and guided no default
 )
 
 Record = dict[str, Any]

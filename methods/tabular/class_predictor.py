@@ -30,7 +30,7 @@ class ClassPredictor(Predictor):
     )
     local_type = Ensemble
     half_strength_count = 8
-    kernel_metrics = (1 / 0.7, 0, 0), (0, 0.5**0.5 / 0.7, 0.5**0.5 / 0.7)
+    feature_length_scale = 0.7
     metric_name = "accuracy"
 
     temperature: Tensor  # ()

@@ -20,6 +20,7 @@ from .trees import find_splittable_columns, round_down_to_float32
 
 TREE_COUNT = 32  # for classes
 MAX_DEPTH = 20
+MAX_REGRESSION_DEPTH = 14
 MAX_TREE_ROWS = 8192  # or ten for each class, if that is more
 LEAF_CLASS_COUNT = 3
 MAX_SPLIT_COLUMNS = 32  # that a node of a regression tree tries
@@ -86,7 +87,7 @@ def fit_extra_trees(
 
     convert_leaves = partial(convert_class_leaves, class_count=class_count)
     columns = find_splittable_columns(x, y, chi2)
-    estimator = ExtraTreeClassifier(min_samples_leaf=2)
+    estimator = ExtraTreeClassifier(min_samples_leaf=2, max_depth=MAX_DEPTH)
     state, importances = fit_forest(
         estimator, convert_leaves, x, columns, y, class_count, weights, TREE_COUNT, seed
     )
@@ -112,7 +113,9 @@ def fit_regression_trees(
 
     columns = find_splittable_columns(x, y, f_regression)
     estimator = ExtraTreeRegressor(
-        min_samples_leaf=3, max_features=min(x.shape[1], MAX_SPLIT_COLUMNS)
+        min_samples_leaf=3,
+        max_depth=MAX_REGRESSION_DEPTH,
+        max_features=min(x.shape[1], MAX_SPLIT_COLUMNS),
     )
     state, importances = fit_forest(
         estimator, convert_leaves, x, columns, y, 1, weights, tree_count, seed
@@ -140,7 +143,7 @@ def fit_forest(
     node_count = depth = 0
     for _ in range(tree_count):
         rows = np.sort(generator.choice(len(y), sample_size, replace=False))
-        estimator.set_params(max_depth=MAX_DEPTH, random_state=generator.integers(2**31))
+        estimator.set_params(random_state=generator.integers(2**31))
         estimator.fit(inputs[rows], y.numpy()[rows], weights.numpy()[rows], check_input=False)
         parts.append(
             {**convert_splits(estimator.tree_, columns, node_count), **convert_leaves(estimator)}

@@ -110,7 +110,7 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     sample_x = layout.rows.x[sample]
     sample_p = predictor.predict_stack(sample_x, layout.cells[sample])
     frequencies = draw_frequencies(
-        sample_x, sample_p, predictor.importances, predictor.kernel_metrics, layout.seed
+        sample_x, sample_p, predictor.importances, predictor.feature_length_scale, layout.seed
     )
     predictor.residual, leave_one_out = fit_residual_model(
         late.x,

@@ -30,7 +30,7 @@ class NumberPredictor(Predictor):
     )
     local_type = BoostedRidge
     half_strength_count = 2
-    kernel_metrics = (1.0, 0, 0), (0, 0.6, 0.6), (0, 0, 0.7)
+    feature_length_scale = 1.1
     metric_name = "RMSE"
 
     target_offset: Tensor  # (), in float64: the value of the standardised number 0

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .residual import Metric, ResidualModel
+from .residual import ResidualModel
 from .state import FittedModule, State, select_state
 
 
@@ -32,7 +32,7 @@ class Predictor(FittedModule, ABC):
     candidate_types: ClassVar[Mapping[str, type[FittedModule]]]  # the names are checkpoint keys
     local_type: ClassVar[type[FittedModule]]
     half_strength_count: ClassVar[int]  # this many late labels have half of their full effect
-    kernel_metrics: ClassVar[Sequence[Metric]]  # of the residual model
+    feature_length_scale: ClassVar[float]  # of the residual model
     metric_name: ClassVar[str]  # of `format_score`
 
     edges: Tensor  # (C - 1,), in float64: the attribute values between the cells

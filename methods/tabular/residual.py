@@ -8,25 +8,21 @@ Shapes: N and M count rows, D columns, K outputs, C cells of the attribute and R
 """
 
 import math
-from collections.abc import Sequence
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .state import FittedModule
 
-FEATURE_COUNT = 256  # for each metric
+FEATURE_COUNT = 256  # for each of the two metrics
 POSITION_LENGTH_SCALES = 0.01, 0.05, 0.25, 2.0  # relative to the attribute's range of ranks
 CONSTANT_SHARES = 0.0, 0.3, 0.8  # c
 SIGNAL_TO_NOISE_RATIOS = 0.3, 1.0, 4.0, 20.0
 SHRINKAGES = 0.0, 0.4  # the fraction of the stack's prediction that the process may replace
 MAX_KNOT_COUNT = 32
 MAX_WEIGHT_COUNT = 2**20
-
-# The inverse length scales of the inputs, of the inputs weighted by importance, and of the stack's
-# predictions. Each is relative to the root mean square distance between rows.
-Metric = tuple[float, float, float]
 
 
 class ResidualModel(FittedModule):
@@ -57,19 +53,21 @@ def normalize_spread(z: Tensor) -> Tensor:
 
 
 def draw_frequencies(
-    x: Tensor, predictions: Tensor, importances: Tensor, metrics: Sequence[Metric], seed: int
+    x: Tensor, predictions: Tensor, importances: Tensor, length_scale: float, seed: int
 ) -> Tensor:
-    """Return the frequencies (D + K, R) of `metrics`, scaled for a sample of the target rows.
+    """Return the frequencies (D + K, R) of two metrics, scaled for a sample of the target rows.
 
-    With the stack's predictions in a metric, the model can learn which classes the stack confuses,
-    or a change in a sensor's gain. `importances` is (D,).
+    The first treats all inputs alike. The second weights them by `importances` (D,), and adds the
+    stack's predictions, so that it can learn which classes the stack confuses, or a sensor's gain.
+    `length_scale` is relative to the root mean square distance between rows.
     """
-    plain, weighted, predicted = torch.tensor(metrics).T
-    importance_scales = importances.sqrt() * normalize_spread(x * importances.sqrt())
-    input_scales = plain * normalize_spread(x) + weighted * importance_scales[:, None]
-    output_scales = (predicted * normalize_spread(predictions)).expand(predictions.shape[1], -1)
-    scales = torch.cat([input_scales, output_scales]).repeat_interleave(FEATURE_COUNT, 1)
-    return scales * torch.randn(scales.shape, generator=torch.Generator().manual_seed(seed))
+    output_count = predictions.shape[1]
+    plain = F.pad(normalize_spread(x).expand(x.shape[1]), (0, output_count))
+    input_scales = importances.sqrt() * normalize_spread(x * importances.sqrt())
+    weighted = torch.cat([input_scales, normalize_spread(predictions).expand(output_count)])
+    scales = torch.stack([plain, weighted / math.sqrt(2)], 1).repeat_interleave(FEATURE_COUNT, 1)
+    noise = torch.randn(scales.shape, generator=torch.Generator().manual_seed(seed))
+    return noise * scales / length_scale
 
 
 def fit_residual_model(
@@ -111,7 +109,7 @@ def fit_residual_model(
         return (-(values[:, None] - positions[cells]).abs().double() / length_scale).exp()
 
     # One eigendecomposition serves every signal-to-noise ratio and every shrinkage.
-    grid = list(product(POSITION_LENGTH_SCALES, range(len(features_by_metric)), CONSTANT_SHARES))
+    grid = list(product(POSITION_LENGTH_SCALES, range(2), CONSTANT_SHARES))
     decompositions, log_likelihoods = [], []
     for length_scale, metric, constant in grid:
         feature_kernel = features_by_metric[metric] @ features_by_metric[metric].T
@@ -128,7 +126,7 @@ def fit_residual_model(
 
     knot_count = min(MAX_KNOT_COUNT, 2 + MAX_WEIGHT_COUNT // (len(phases) * output_count))
     knots = torch.linspace(0, 1, knot_count)
-    weights = features.new_zeros(len(features_by_metric), FEATURE_COUNT, knot_count, output_count)
+    weights = features.new_zeros(2, FEATURE_COUNT, knot_count, output_count)
     offsets = features.new_zeros(len(positions), output_count)
     leave_one_out = strength * (targets - predictions).double()
     for (length_scale, metric, constant), (eigenvectors, precisions), shares in zip(

@@ -1,16 +1,16 @@
-"""Building the tables of the results of `harness.table_suite`."""
+"""Building the tables of the results of `harness.table_suite` and `harness.label_suite`."""
 
-from collections import Counter
 from typing import TYPE_CHECKING
 
-from ...evaluation import verdict
 from ...training.registry import VECTOR_DEFAULT
 from ..suite_results import (
     BASELINES,
     LABEL_METHODS,
     LABEL_PROTOCOLS,
     PROTOCOLS,
+    RIDGE,
     UNTUNED_TABLES,
+    WEIGHTED,
     Record,
 )
 from . import Rows
@@ -25,14 +25,15 @@ METRIC_TITLES = {
     "calibration_error": "ECE",
     "seconds": "CPU seconds",
 }
-HELPED, TIED, HARMED = OUTCOMES = "helped", "within a point", "harmed"
 
 
 def build_tables(records: list[Record]) -> dict[str, Rows]:
-    """Return the summary, each protocol's accuracies and the verdict's record, by title."""
+    """Return the summary and each protocol's scores, by title."""
     import pandas as pd  # slow to import
 
-    frame = pd.DataFrame(records).astype(dict.fromkeys(METRIC_TITLES, float))
+    frame = pd.DataFrame(records)
+    metric_names = [*METRIC_TITLES, "rmse"]
+    frame[metric_names] = frame.reindex(columns=metric_names).astype(float)
     summary = [
         ["protocol", "method", "seeds", *METRIC_TITLES.values(), "worst table against LightGBM"]
     ]
@@ -42,11 +43,15 @@ def build_tables(records: list[Record]) -> dict[str, Rows]:
         if not runs.empty:
             summary += [[protocol, *row] for row in summarize_methods(runs)]
             tables[f"Accuracy under {protocol}"] = build_accuracy_table(runs)
-    for protocol in LABEL_PROTOCOLS:
-        runs = frame[frame.protocol == protocol]
-        if not runs.empty:
-            tables[f"Accuracy with late labels, under {protocol}"] = build_label_table(runs)
-    tables["The verdict's record"] = count_verdicts(records)
+    for metric_name, title, compute_scores, decimals in [
+        ("accuracy", "Accuracy", compute_label_accuracies, 1),
+        ("rmse", "Relative RMSE", compute_relative_errors, 2),
+    ]:
+        for protocol in LABEL_PROTOCOLS:
+            runs = frame[(frame.protocol == protocol) & frame[metric_name].notna()]
+            if not runs.empty:
+                rows = build_label_table(compute_scores(runs), decimals)
+                tables[f"{title} with late labels, under {protocol}"] = rows
     return tables
 
 
@@ -74,11 +79,21 @@ def compute_label_accuracies(runs: "pd.DataFrame") -> "pd.DataFrame":
     return append_means(accuracies[list(LABEL_METHODS)])
 
 
-def build_label_table(runs: "pd.DataFrame") -> Rows:
-    accuracies = compute_label_accuracies(runs)
-    rows = [["table", *(f"{method}, {count}" for method, count in accuracies.columns)]]
-    for table, values in accuracies.iterrows():
-        rows.append([table, *(f"{value:.1f}" for value in values)])
+def compute_relative_errors(runs: "pd.DataFrame") -> "pd.DataFrame":
+    """Return the same for RMSE over LightGBM's with no late label. Means are geometric."""
+    import numpy as np
+
+    log_errors = runs.assign(log_rmse=np.log(runs.rmse)).pivot_table(
+        "log_rmse", index="table", columns=["method", "label_count"]
+    )
+    log_ratios = log_errors.sub(log_errors[WEIGHTED, 0], axis=0)
+    return np.exp(append_means(log_ratios[[RIDGE, *LABEL_METHODS]]))
+
+
+def build_label_table(scores: "pd.DataFrame", decimals: int) -> Rows:
+    rows = [["table", *(f"{method}, {count}" for method, count in scores.columns)]]
+    for table, values in scores.iterrows():
+        rows.append([table, *(f"{value:.{decimals}f}" for value in values)])
     return rows
 
 
@@ -106,24 +121,4 @@ def build_accuracy_table(runs: "pd.DataFrame") -> Rows:
     for table, values in accuracies.iterrows():
         count = self_trained_counts.get(table, "-")
         rows.append([table, *(f"{value:.1f}" for value in values), str(count)])
-    return rows
-
-
-def get_outcome(record: Record) -> str:
-    difference = record["accuracy"] - record["source_only_accuracy"]
-    if abs(difference) <= 1:
-        return TIED
-    return HELPED if difference > 0 else HARMED
-
-
-def count_verdicts(records: list[Record]) -> Rows:
-    """Count the runs by their verdict, and by their true difference from source-only."""
-    judged = [record for record in records if record.get("verdict")]
-    counts = Counter(
-        (record["method"], record["verdict"], get_outcome(record)) for record in judged
-    )
-    rows = [["method", "verdict", *OUTCOMES]]
-    for method in sorted({record["method"] for record in judged}):
-        for text in verdict.HELPED, verdict.UNSURE, verdict.HARMED:
-            rows.append([method, text, *(str(counts[method, text, name]) for name in OUTCOMES)])
     return rows
