@@ -1,7 +1,8 @@
-"""A finished run as one `torch.export` file, which runs without this project."""
+"""A finished run as one ONNX or `torch.export` file, which runs without this project."""
 
 import io
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from .run import storage
 from .run.portable import remove_device_bindings
 from .run.resize import Resize
 
+ONNX_PACKAGES = "onnx", "onnxscript", "onnxruntime"
+
 
 class RowsWithAttribute(nn.Module):
-    """Raw rows (N, width) -> logits. One more column, if there is one, is their attribute."""
+    """Raw rows (N, width) -> outputs. One more column, if there is one, is their attribute."""
 
     def __init__(self, scaler: nn.Module, model: nn.Module, width: int) -> None:
         super().__init__()
@@ -26,22 +29,42 @@ class RowsWithAttribute(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         padded = nn.functional.pad(rows, (0, 1), value=torch.nan)
-        return self.model(self.scaler(padded[:, : self.width]), padded[:, self.width])
+        # ONNX Runtime does not check a dynamic width, so any other must give an index error.
+        extra_count = rows.new_full((1,), rows.shape[1] - self.width, dtype=torch.long)
+        attribute_index = extra_count.new_full((2,), self.width).index_select(0, extra_count)
+        attribute = padded.index_select(1, attribute_index)[:, 0]
+        return self.model(self.scaler(padded[:, : self.width]), attribute)
 
 
 def export_run(run_directory: str | Path, output_path: str | Path) -> None:
-    """Write a program from raw inputs to class probabilities. Its about.json describes both."""
+    """Write a model from raw inputs to predictions, in the format that the suffix names."""
     output_path = Path(output_path).expanduser()
-    if output_path.suffix.lower() != ".pt2":
-        raise ValueError(
-            "--export writes the format of torch.export, so its file must end in .pt2; "
-            f"got {output_path.name}"
-        )
+    suffix = output_path.suffix.lower()
+    if suffix == ".pt2":
+        serialize = serialize_pt2
+    elif suffix != ".onnx":
+        raise ValueError(f"the file of --export must end in .onnx or .pt2; got {output_path.name}")
+    elif not all(map(find_spec, ONNX_PACKAGES)):
+        raise RuntimeError(f"--export to ONNX needs: pip install {' '.join(ONNX_PACKAGES)}")
+    else:
+        from .run.onnx_file import serialize_onnx as serialize
     storage.check_absent(output_path)
-    classifier = Classifier(run_directory, "cpu")
+    network, example, dynamic_axes, about = build_network(Classifier(run_directory, "cpu"))
+    contents = serialize(network, example, dynamic_axes, {"about.json": json.dumps(about)})
+    storage.write_atomically(output_path, contents)
+
+
+def build_network(
+    classifier: Classifier,
+) -> tuple[nn.Module, Tensor, dict[int, Any], dict[str, Any]]:
+    """Return the module to export, an example input, its dynamic axes, and their description."""
     spec = classifier.input_spec
-    layers = [classifier.front or nn.Identity(), classifier.model, nn.Softmax(1)]
-    about: dict[str, Any] = {"classes": classifier.classes}
+    layers = [
+        classifier.front or nn.Identity(),
+        classifier.model,
+        classifier.target.create_activation(),
+    ]
+    about = classifier.target.describe_outputs()
     if isinstance(spec, images.ImageSpec):
         layers.insert(0, Resize(spec))
         example = torch.zeros(5, spec.channels, 2 * spec.size + 1, 3 * spec.size)
@@ -59,12 +82,16 @@ def export_run(run_directory: str | Path, output_path: str | Path) -> None:
             dynamic_axes[1] = torch.export.Dim("width", min=spec.width, max=spec.width + 1)
             about["input"] += ". An optional last column has the `attribute`"
             about["attribute"] = {"name": name, **(classifier.reader.attribute_format or {})}
+    return nn.Sequential(*layers).eval().requires_grad_(False), example, dynamic_axes, about
 
-    network = nn.Sequential(*layers).eval().requires_grad_(False)
+
+def serialize_pt2(
+    network: nn.Module, example: Tensor, dynamic_axes: dict[int, Any], metadata: dict[str, str]
+) -> bytes:
     for weight in network.parameters():  # torch.export.save does not support channels-last
         weight.data = weight.contiguous()
     program = torch.export.export(network, (example,), dynamic_shapes=(dynamic_axes,))
     remove_device_bindings(program)
     buffer = io.BytesIO()
-    torch.export.save(program, buffer, extra_files={"about.json": json.dumps(about)})
-    storage.write_atomically(output_path, buffer.getvalue())
+    torch.export.save(program, buffer, extra_files=metadata)
+    return buffer.getvalue()

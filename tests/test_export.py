@@ -12,7 +12,10 @@ import pytest
 import torch
 from PIL import Image
 from support import IMAGE_FLAGS, TABLE_FLAGS, needs_cuda, save_timm_weights
+from table_support import make_sensor_frame
 
+from cda import DriftRegressor
+from harness import export
 from harness.predict import Classifier
 from harness.run.portable import remove_device_bindings
 from harness.run.resize import Resize
@@ -51,9 +54,32 @@ def test_exported_table_model_accepts_raw_rows(run_command, run_failing_command,
     about = assert_export_matches_classifier(run_command, [raw[:1], raw[1:]], frame, 1e-4)
     assert about["columns"] == {"site": ["north", "süd"], "temp": None, "flow": None}
     before = Path("m.pt2").read_bytes()
-    assert "must end in .pt2" in run_failing_command("--out run --export m.onnx")
+    assert "must end in .onnx or .pt2" in run_failing_command("--out run --export m.pt")
     assert "exists already" in run_failing_command("--out run --export m.pt2")
     assert Path("m.pt2").read_bytes() == before
+
+
+def test_exported_regressor_gives_values_in_target_unit(run_command):
+    X = make_sensor_frame()[0][["date", "temp", "flow"]]
+    y = (1e6 + 50 * X.temp).where((X.index < 200) | (X.index % 5 == 0))
+    model = DriftRegressor("date", device="cpu").fit(X, y)
+    model.save("run")
+    assert run_command("--out run --export m.pt2").status == 0
+    about = {"about.json": ""}
+    program = torch.export.load("m.pt2", extra_files=about).module()
+    rows = X[["temp", "flow"]].assign(date=(X.date - pd.Timestamp(0)).dt.days)
+    actual = program(torch.tensor(rows.to_numpy()))
+    np.testing.assert_allclose(actual, model.predict(X)[:, None], atol=1e-5 * y.std(), rtol=0)
+    assert "classes" not in json.loads(about["about.json"])
+
+
+@pytest.mark.parametrize("package", export.ONNX_PACKAGES)
+def test_onnx_export_without_package_names_what_to_install(
+    run_failing_command, monkeypatch, package
+):
+    monkeypatch.setitem(sys.modules, package, None)
+    error = run_failing_command("--out absent --export m.onnx")
+    assert "pip install onnx onnxscript onnxruntime" in error
 
 
 @pytest.mark.parametrize("encoder", ["cnn", "timm:test_resnet --size 32 --weights w.pth"])
