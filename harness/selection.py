@@ -1,6 +1,7 @@
 """Choosing the rows to label next, with a finished run."""
 
 import warnings
+from collections import Counter
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -42,13 +43,14 @@ def select_rows(
         selected = select_training_rows(classifier, inputs, indices, int(count))
         is_fair = count == len(indices)
     else:
-        is_disputed = classifier.target.decide(classifier.compute_outputs(inputs)) != other.values
+        decisions = classifier.target.decide(classifier.compute_outputs(inputs))
+        is_disputed = classifier.target.find_disputes(decisions, other.values)
         disputed = indices[torch.from_numpy(is_disputed)[indices]]
         selected = sample_disputed_rows(disputed, int(count), classifier.config["seed"])
-        is_fair = len(disputed) == len(indices)  # as with numbers, which always differ
+        is_fair = len(disputed) == len(indices)
     if not is_fair:
-        new_hashes = set(take_samples(inputs, selected).hash_rows().tolist())
-        classifier.selected_hashes += sorted(new_hashes - set(classifier.selected_hashes))
+        counts = Counter(take_samples(inputs, selected).hash_rows().tolist())
+        classifier.selected_hashes += (counts - Counter(classifier.selected_hashes)).elements()
     return selected
 
 
