@@ -32,7 +32,9 @@ def serialize_onnx(
         helper.set_model_props(model, metadata)
         contents = model.SerializeToString()
         onnx.checker.check_model(contents, full_check=True)
-        [actual] = onnxruntime.InferenceSession(contents).run(None, {"input": x.numpy()})
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # fatal; other errors are also raised
+        [actual] = onnxruntime.InferenceSession(contents, options).run(None, {"input": x.numpy()})
         is_close = expected.isclose(torch.from_numpy(actual), CHECK_TOLERANCE, CHECK_TOLERANCE)
         if is_close.flatten(1).all(1).sum() < len(x) - 1:  # one may round across a threshold
             raise ValueError("ONNX Runtime's output differs from torch's on random inputs")
