@@ -651,6 +651,7 @@ def calibrate(model: Model, batches: Iterable[StepBatches]) -> None:
     # A probe must be likelier under the probes' Gaussian, and more so than 99.8% of the sources.
     log_det_s, log_det_t = router.whiteners.diagonal(dim1=1, dim2=2).log().sum(1)
     source_quantile = router.compute_log_likelihood_ratio(statistics_s).quantile(0.998)
+    source_quantile += 1e-3 * source_quantile.abs()  # it may be a repeated sample's exact ratio
     router.threshold = source_quantile.maximum(2 * (log_det_s - log_det_t))
 
 

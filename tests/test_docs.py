@@ -20,7 +20,8 @@ PAGES = {
     for path in sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 }
 TEXT = "\n".join(PAGES.values())
-TUTORIALS = "estimator", "late-labels", "regression", "monitoring"  # each has a test of its own
+# Each of these pages has a test of its own.
+TUTORIALS = "estimator", "export", "late-labels", "regression", "monitoring"
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.S)
 EXAMPLES = [
     code

@@ -129,8 +129,7 @@ def test_regressor_is_served(run_command):
 def test_network_of_paper_method_is_served(run_command):
     X, y, _ = make_sensor_frame()
     model = DriftClassifier("date", method="cda", settings={"steps": 30}, device="cpu").fit(X, y)
-    new_X = X.assign(temp=X.temp + 0.005)  # the router's threshold is a training row's score
-    assert_served_probabilities(run_command, model, list_unusual_frames(new_X))
+    assert_served_probabilities(run_command, model, list_unusual_frames(X))
 
 
 def test_table_of_only_categories_is_served(run_command):
