@@ -11,7 +11,7 @@ from support import REPOSITORY, needs_package
 import cda
 from harness import speed
 from harness.benchmarks import interfaces, steps
-from harness.training.calibration import CalibratedModel
+from methods.tabular import Predictor
 
 CPU = torch.device("cpu")
 
@@ -49,7 +49,7 @@ def test_measure_jobs_excludes_warm_up(monkeypatch):
 @pytest.mark.parametrize(
     ("prepare_case", "model_type"),
     [
-        (interfaces.prepare_row_prediction, CalibratedModel),
+        (interfaces.prepare_row_prediction, Predictor),
         (interfaces.prepare_image_prediction, cda.Model),
     ],
 )

@@ -1,7 +1,7 @@
 """Extra trees (Geurts et al., 2006): fitted by scikit-learn, stored and evaluated as tensors.
 
-Unlike boosting, one tree serves all classes. A leaf keeps only its most frequent classes, so that
-the size of a tree does not depend on their number.
+A leaf holds a number, or its most frequent classes. So, unlike in boosting, one tree serves all
+classes, and its size does not depend on their number.
 
 Shapes: N counts rows, D columns, K classes, T trees and V the nodes of all trees.
 """

@@ -36,10 +36,13 @@ OUTLIER_FACTOR = 5
 class NumberTarget:
     """Labels are float64 in the target's own unit, and NaN marks an unlabelled row."""
 
-    has_aligned_cells = True  # errors are unbounded in a cell that straddles a shift
+    has_aligned_cells = True  # a cell with rows from both sides of a shift has unbounded errors
 
     def list_strata(self, y: Tensor) -> Tensor:
-        """Return the groups (N,) that a sample of the labels must cover, or -1 if unlabelled."""
+        """Return the groups (N,) that a sample of the labels must cover, or -1 if unlabelled.
+
+        Labelled rows alternate between two groups, so a source needs any two rows.
+        """
         is_labelled = ~y.isnan()
         return (is_labelled.cumsum(0) % 2).where(is_labelled, -1)
 
@@ -74,7 +77,10 @@ class NumberTarget:
     def fit_local_teacher(
         self, predictor: Predictor, rows: Rows, cells: Tensor, weights: Tensor, seed: int
     ) -> FittedModule:
-        """Each period's mean error is subtracted first, as a few rows cannot fill a tree's leaf."""
+        """Return boosted trees on a ridge model, and set the `local_offsets` of `predictor`.
+
+        Those are each period's mean error, since a shift in a few rows cannot fill a tree's leaf.
+        """
         y, periods = predictor.encode_labels(rows.y, 1)[:, 0], predictor.periods[cells]
         errors = y - predictor.predict_stack(rows.x, cells)[:, 0]
         period_count = int(predictor.periods[-1]) + 1

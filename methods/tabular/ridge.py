@@ -14,7 +14,7 @@ PENALTIES = torch.logspace(-9, 1, 21, dtype=torch.float64)  # relative to the me
 BLOCK_COUNT = 3
 MAX_EXACT_WIDTH = 256  # wider inputs are solved in a Krylov subspace
 KRYLOV_DIMENSION = 48
-MARGIN_FACTOR = 0.25
+MARGIN_FACTOR = 0.25  # of an input's range, at a signal-to-noise ratio of 1
 
 
 class RidgeModel(FittedModule):
@@ -61,9 +61,9 @@ def solve_ridge(x: Tensor, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     covariances = (fractions.sqrt() * (y - y_mean)) @ z
     if x.shape[1] > MAX_EXACT_WIDTH:
         basis = compute_krylov_basis(z, covariances)
+        z = z @ basis.T
     else:
         basis = torch.eye(x.shape[1], dtype=torch.float64)
-    z = z @ basis.T
     eigenvalues, eigenvectors = torch.linalg.eigh(z.T @ z)
     axes = eigenvectors.T @ basis
     coefficients = (axes @ covariances / (eigenvalues.clamp(min=0) + PENALTIES[:, None])) @ axes
