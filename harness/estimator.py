@@ -61,7 +61,7 @@ class DriftClassifier(ClassifierMixin, DriftEstimator):
         inputs = self._read_inputs(X)
         probabilities = np.empty((len(inputs.samples), len(self.classes_)))
         start = 0
-        for chunk in self._classifier.iterate_probabilities(*inputs):
+        for chunk in self._classifier.iterate_outputs(*inputs):
             chunk = chunk[:, self._class_order].double()
             probabilities[start : start + len(chunk)] = chunk / chunk.sum(1, keepdim=True)
             start += len(chunk)
@@ -117,7 +117,7 @@ class DriftRegressor(RegressorMixin, DriftEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's value, in the unit of `y`.   -> (N,)"""
         inputs = self._read_inputs(X)
-        chunks = self._classifier.iterate_probabilities(*inputs)
+        chunks = self._classifier.iterate_outputs(*inputs)
         return np.concatenate([np.empty(0), *map(self._classifier.target.decide, chunks)])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

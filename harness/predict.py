@@ -18,7 +18,7 @@ from .run import checkpoints, storage
 from .run.inputs import DriftWarning, InputReader, Inputs, Samples
 from .torch_state import isolate_torch_state
 from .training.backbones import FrozenFeatureExtractor
-from .training.inference import find_predictor, iterate_probabilities
+from .training.inference import find_predictor, iterate_outputs
 
 __all__ = ["Classifier", "DriftWarning"]
 
@@ -85,7 +85,7 @@ class Classifier:
         row_count = 0
         for samples, attribute in merge_image_lists(parts):
             start = 0
-            for chunk in self.iterate_probabilities(samples, attribute):
+            for chunk in self.iterate_outputs(samples, attribute):
                 lines = self.describe_predictions(chunk, row_count + 1, probabilities)
                 if not isinstance(samples, Tensor):
                     lines = list(
@@ -95,16 +95,16 @@ class Classifier:
                 row_count += len(lines)
                 yield from lines
 
-    def iterate_probabilities(
+    def iterate_outputs(
         self, samples: Samples, attribute: Tensor | None = None
     ) -> Iterator[Tensor]:
         """Yield the class probabilities (n, K), or values (n, 1), of chunks of `samples`."""
         if len(samples):
-            yield from iterate_probabilities(self.model, self.prepare_inputs(samples), attribute)
+            yield from iterate_outputs(self.model, self.prepare_inputs(samples), attribute)
 
     def compute_outputs(self, inputs: Inputs) -> Tensor:
         """Return the class probabilities (N, K), or the values (N, 1), of one sample or more."""
-        return torch.cat(list(self.iterate_probabilities(*inputs)))
+        return torch.cat(list(self.iterate_outputs(*inputs)))
 
     def describe_decisions(self, name: str, values: np.ndarray, inputs: Inputs) -> Decisions:
         """Return the decisions `values` for `inputs`, with the rows that this model knows."""

@@ -16,7 +16,7 @@ from .evaluation.comparison import Decisions
 from .opponents import Opponent
 from .predict import Classifier, check_table_paths, replace_row_with_path, write_table
 from .run.inputs import Inputs, is_table_file
-from .training.inference import iterate_probabilities
+from .training.inference import iterate_outputs
 
 MARKER = "?"  # in the label column of a selected row; training reads it as a blank label
 
@@ -80,7 +80,7 @@ def select_training_rows(
             p = classifier.compute_outputs(selected)
             return p, p, methods.tabular.compute_uncertainty(p)
         x = classifier.prepare_inputs(selected.samples)[torch.arange(len(rows))]
-        p = torch.cat(list(iterate_probabilities(classifier.model, x, selected.attribute)))
+        p = torch.cat(list(iterate_outputs(classifier.model, x, selected.attribute)))
         if (predictor := classifier.predictor) is None:
             return x, p, methods.tabular.compute_uncertainty(p)
         return x * predictor.importances.cpu().sqrt(), *predictor.describe_outputs(p)

@@ -16,11 +16,11 @@ import torch
 
 import cda
 
-from .benchmarks import Jobs, interfaces, steps
+from .benchmarks import Jobs, interfaces, serving, steps, validation
 from .benchmarks.steps import GPU_CASES
 from .run.provenance import get_hardware_name
 
-CASES = steps.CASES | interfaces.CASES
+CASES = steps.CASES | interfaces.CASES | validation.CASES | serving.CASES
 WARM_UP_ROUNDS = 2
 MIN_TIMED_ROUNDS = 3
 

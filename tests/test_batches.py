@@ -177,7 +177,7 @@ def test_accuracy_is_averaged_over_target_domains_and_not_samples(task, monkeypa
     def predict_class_0(model, domain):
         return torch.eye(5)[[0] * len(domain.inputs)]
 
-    monkeypatch.setattr(scoring, "predict_probabilities", predict_class_0)
+    monkeypatch.setattr(scoring, "predict_outputs", predict_class_0)
     labels = {"30": [0, 1], "35": [1], "40": [0, 0, 0, 0], "45": [0, UNKNOWN, 2, 3]}
     test_domains = [
         data.Domain(name, float(name), torch.zeros(len(y)), torch.tensor(y))

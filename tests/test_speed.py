@@ -10,7 +10,7 @@ from support import REPOSITORY, needs_package
 
 import cda
 from harness import speed
-from harness.benchmarks import interfaces, steps
+from harness.benchmarks import interfaces, steps, validation
 from methods.tabular import Predictor
 
 CPU = torch.device("cpu")
@@ -77,6 +77,11 @@ def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(tmp_path, monkeypat
     monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
     measured, reference = interfaces.prepare_regressor_prediction(7, CPU, tmp_path)
     assert measured["predict"]().shape == reference["LightGBM"]().shape == (7,)
+
+
+def test_walk_forward_and_reference_predict_equal_row_counts(tmp_path):
+    measured, reference = validation.prepare_walk_forward(200, CPU, tmp_path)
+    assert count_samples(measured, Predictor) == count_samples(reference, Predictor)
 
 
 def run_gpu_check(python):

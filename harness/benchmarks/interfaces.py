@@ -193,7 +193,7 @@ def prepare_row_prediction(row_count: int, device: torch.device, directory: Path
         {
             "read_csv": partial(pd.read_csv, path),
             "loading": partial(Classifier, run_directory, str(device)),
-            "model": lambda: list(classifier.iterate_probabilities(raw_rows)),
+            "model": lambda: list(classifier.iterate_outputs(raw_rows)),
         },
     )
 

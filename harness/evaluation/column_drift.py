@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,10 @@ def compute_ks_statistics(a: Tensor, b: Tensor) -> Tensor:
 
     A missing value counts as lower than any other, so a change in its rate is drift too.
     """
-    a, b = (x.T.where(~x.T.isnan(), -torch.inf).contiguous().sort().values for x in (a, b))
+    # NumPy sorts several times as fast as torch.
+    a, b = (
+        torch.from_numpy(np.sort(x.T.where(~x.T.isnan(), -torch.inf).contiguous())) for x in (a, b)
+    )
     points = torch.cat([a, b], 1)
     cdf_a, cdf_b = (torch.searchsorted(x, points, right=True) / x.shape[1] for x in (a, b))
     return (cdf_a - cdf_b).abs().amax(1)

@@ -17,7 +17,7 @@ from ..run import provenance
 from ..run.pipeline import TaskReader, load_task, read_task
 from ..run.settings import Settings, get_baseline_settings
 from ..training.batches import convert_to_float
-from ..training.inference import predict_probabilities
+from ..training.inference import predict_outputs
 from ..training.loop import train_model
 from ..training.scoring import subsample_domain
 from . import keys, results
@@ -56,7 +56,7 @@ def encode_domains(model: Any, *domains: data.Domain) -> Tensor:
 
 
 def measure_accuracy(model: Any, domain: data.Domain) -> float:
-    probabilities = predict_probabilities(model, domain)
+    probabilities = predict_outputs(model, domain)
     labels = torch.as_tensor(domain.labels)
     return metrics.compute_accuracy(metrics.Predictions(probabilities, labels))
 

@@ -66,6 +66,7 @@ def get_fingerprint(method: str) -> str:
     return hash_sources([module.partition(".")[0], method.replace("-", "_")])
 
 
+@cache
 def describe_revision() -> dict[str, str | None]:
     """Return a fingerprint of the "source" that scores every method, and its "commit" if known."""
     commit = None

@@ -11,7 +11,7 @@ from .. import data
 from ..evaluation import comparison
 from ..evaluation.targets import Classification
 from ..training import scoring
-from ..training.inference import predict_probabilities
+from ..training.inference import predict_outputs
 from ..training.registry import BASELINE
 from . import report
 from .settings import Settings
@@ -40,7 +40,7 @@ def build_verdict(
 
     target = Classification(task.classes)
     own, other = (
-        np.concatenate([target.decide(predict_probabilities(model, domain)) for domain in domains])
+        np.concatenate([target.decide(predict_outputs(model, domain)) for domain in domains])
         for model in (adapted, baseline)
     )
     labels = scoring.concatenate_labels(labelled).numpy() if labelled else np.full(len(own), -1)

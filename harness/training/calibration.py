@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import data, methods, vectors
 from ..evaluation import metrics
-from .inference import find_predictor, get_device, predict_probabilities
+from .inference import find_predictor, get_device, predict_outputs
 from .scoring import concatenate_labels, list_held_out_sources, sample_domains
 
 MAX_SAMPLE_COUNT = 20_000
@@ -81,5 +81,5 @@ def sample_held_out(task: data.Task) -> list[data.Domain]:
 
 
 def predict_domains(model: Any, domains: list[data.Domain]) -> metrics.Predictions:
-    probabilities = [predict_probabilities(model, domain) for domain in domains]
+    probabilities = [predict_outputs(model, domain) for domain in domains]
     return metrics.Predictions(torch.cat(probabilities), concatenate_labels(domains))

@@ -23,7 +23,7 @@ def find_predictor(model: nn.Module) -> methods.tabular.Predictor | None:
     return predictor if isinstance(predictor, methods.tabular.Predictor) else None
 
 
-def iterate_probabilities(
+def iterate_outputs(
     model: Any, inputs: IndexableInputs, attribute: Tensor | None = None
 ) -> Iterator[Tensor]:
     """Yield the class probabilities (n, K), or values (n, 1), of chunks of `inputs`, on the CPU.
@@ -47,7 +47,7 @@ def iterate_probabilities(
             yield predictor.apply_activation(outputs).cpu()
 
 
-def predict_probabilities(model: Any, domain: data.Domain) -> Tensor:
+def predict_outputs(model: Any, domain: data.Domain) -> Tensor:
     """Return the outputs for all samples of `domain`, on the CPU.   -> (N, K)"""
-    chunks = iterate_probabilities(model, domain.inputs, domain.get_attribute_values())
+    chunks = iterate_outputs(model, domain.inputs, domain.get_attribute_values())
     return torch.cat(list(chunks))

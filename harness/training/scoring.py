@@ -11,7 +11,7 @@ from .. import data, vectors
 from ..evaluation import column_drift, drift, metrics
 from ..evaluation.targets import get_task_target
 from .batches import convert_to_float
-from .inference import predict_probabilities
+from .inference import predict_outputs
 from .progress import create_progress_bar
 
 
@@ -45,9 +45,9 @@ def predict_test_domains(
     sample_count = sum(len(domain.inputs) for domain in task.test_domains)
     with create_progress_bar("scoring", sample_count, is_shown=show_progress) as bar:
         for domain in task.test_domains:
-            probabilities = predict_probabilities(model, domain)
+            outputs = predict_outputs(model, domain)
             labels = torch.as_tensor(domain.labels)
-            predictions[domain.name] = metrics.Predictions(probabilities, labels)
+            predictions[domain.name] = metrics.Predictions(outputs, labels)
             bar.update(len(labels))
     return predictions
 
@@ -99,7 +99,7 @@ def find_unpredicted_classes(
         remaining -= set(probabilities.argmax(1).unique().tolist())
     for domain in task.probes or task.sources:
         if remaining:
-            remaining -= set(predict_probabilities(model, domain).argmax(1).tolist())
+            remaining -= set(predict_outputs(model, domain).argmax(1).tolist())
     return [task.classes[label] for label in sorted(remaining)]
 
 
@@ -113,10 +113,10 @@ def describe_drift(model: nn.Module, task: data.Task) -> dict[str, dict[str, Any
 
     descriptions = {}
     for name, domain in largest_parts.items():
-        sample = subsample_domain(domain, 2000 if task.preprocessor else 300)
+        sample = subsample_domain(domain, 500 if task.preprocessor else 300)
         descriptions[name] = {
             "drift": reference.compute_drift(flatten_inputs(subsample_domain(sample, 200))),
-            **get_task_target(task).summarize_outputs(predict_probabilities(model, sample)),
+            **get_task_target(task).summarize_outputs(predict_outputs(model, sample)),
         }
     return descriptions
 

@@ -145,7 +145,8 @@ def format_suite_page(records: list[suite_results.Record]) -> str:
         return "; ".join(sorted({str(record[key]) for record in records}))
 
     notes = (
-        "Scores (%) are means over seeds. "
+        "Scores are means over seeds, in percent. A relative RMSE is a geometric mean of ratios "
+        "to LightGBM with no late label. "
         f"Hardware: {join_values('hardware')}. Revision: {join_values('commit')}."
     )
     tables = [markdown.render_table(*table) for table in suite.build_tables(records).items()]
