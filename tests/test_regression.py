@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import WEIGHT_CHECK_FAILURE, load_result
+from support import WEIGHT_CHECK_FAILURE, load_result, needs_cuda
 
 from cda import Classifier, DriftClassifier, DriftRegressor
 
@@ -167,6 +167,15 @@ def test_target_keeps_the_unit_that_it_is_written_in(run_command, template):
     run_command("--out run --evaluate t.csv")
     (path,) = Path("run/evaluations").glob("*.json")
     assert json.loads(path.read_text())["overall"]["rmse"] < 1
+
+
+@needs_cuda
+def test_cuda_predicts_and_selects_as_cpu_does():
+    on_gpu, on_cpu = (
+        DriftRegressor("date", device=name).fit(X, LATE_Y) for name in ("cuda", "cpu")
+    )
+    assert np.median(np.abs(on_gpu.predict(X) - on_cpu.predict(X))) < 1e-4
+    assert len(on_gpu.select_rows(X, 5)) == 5
 
 
 def test_embeddings_are_regressed(run_command):

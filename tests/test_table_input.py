@@ -171,7 +171,7 @@ def replace_cell(row_number, name, value):
         ),
         (ROWS, "--label gaz", "has no column gaz; its columns are gas, id, date, site, temp, flow"),
         (ROWS, "--label date", "are both date"),
-        (ROWS, "--label flow", "--label needs classes"),
+        (ROWS, "--label flow", "use --regression"),
         (ROWS, "--ignore id site temp flow", "no column is left"),
         (
             ROWS,
@@ -406,7 +406,9 @@ def fit_scaler(*columns):
     raw = torch.tensor(columns, dtype=torch.float64).T
     table_schema = vectors.Columns(len(columns), dict.fromkeys("abc"[: len(columns)]))
     all_rows = torch.arange(len(raw))
-    return vectors.fit_quantile_scaler(raw, table_schema, all_rows, all_rows), raw
+    return vectors.fit_column_scaler(
+        raw, table_schema, all_rows, all_rows, vectors.compute_normal_scores
+    ), raw
 
 
 @given(st.lists(st.floats(-1e15, 1e15), min_size=3, max_size=300, unique=True))

@@ -250,7 +250,7 @@ def load_numeric_labels(values, flags=""):
     ids=["prices", "uniform", "counts", "binomial"],
 )
 def test_measurement_label_raises_unless_categorical(values):
-    with pytest.raises(ValueError, match="this is a classifier"):
+    with pytest.raises(ValueError, match="use --regression"):
         load_numeric_labels(values)
     assert len(load_numeric_labels(values, "--categorical label").classes) == len(set(values))
 

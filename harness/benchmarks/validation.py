@@ -1,11 +1,13 @@
 """Benchmarks of paired comparison and walk-forward validation."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from ..estimator import DriftClassifier
+from ..predict import DriftWarning
 from ..walk_forward import walk_forward_validate
 from . import Benchmark, Case
 from .interfaces import TRAINING_ROW_COUNT, fit_estimator, generate_frame
@@ -21,8 +23,9 @@ def prepare_walk_forward(row_count: int, device: torch.device, _: Path) -> Bench
     scored = [x[x.year >= 1], *(x[x.year == year] for year in years[1:])]
 
     def fit_and_predict() -> None:
-        for history, rows in zip(histories, scored, strict=True):
-            fit_estimator(*history, device).predict(rows)
+        with warnings.catch_warnings(action="ignore", category=DriftWarning):
+            for history, rows in zip(histories, scored, strict=True):
+                fit_estimator(*history, device).predict(rows)
 
     model = DriftClassifier("year", device=str(device))
     replay = partial(walk_forward_validate, model, x, y, PERIOD_COUNT)
