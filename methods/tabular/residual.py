@@ -98,6 +98,7 @@ def fit_residual_model(
     phases = torch.arange(frequencies.shape[1]) * math.tau / FEATURE_COUNT
     features = torch.addmm(phases, torch.cat([x, predictions], 1), frequencies).cos().double()
     features_by_metric = features.split(FEATURE_COUNT, 1)
+    feature_kernels = [part @ part.T for part in features_by_metric]
     ratios = torch.tensor(SIGNAL_TO_NOISE_RATIOS).double()
     shrinkages = torch.tensor(SHRINKAGES).double()
     centred = centre_predictions(predictions)
@@ -112,8 +113,7 @@ def fit_residual_model(
     grid = list(product(POSITION_LENGTH_SCALES, range(2), CONSTANT_SHARES))
     decompositions, log_likelihoods = [], []
     for length_scale, metric, constant in grid:
-        feature_kernel = features_by_metric[metric] @ features_by_metric[metric].T
-        kernel = constant + (1 - constant) * feature_kernel * 2 / FEATURE_COUNT
+        kernel = constant + (1 - constant) * feature_kernels[metric] * 2 / FEATURE_COUNT
         kernel *= compute_position_kernel(positions[cells], length_scale) * factors * factors.T
         eigenvalues, eigenvectors = torch.linalg.eigh(kernel)
         precisions = 1 / (1 + ratios[:, None] * eigenvalues.clamp(min=0))  # (ratios, M)
@@ -126,7 +126,7 @@ def fit_residual_model(
 
     knot_count = min(MAX_KNOT_COUNT, 2 + MAX_WEIGHT_COUNT // (len(phases) * output_count))
     knots = torch.linspace(0, 1, knot_count)
-    weights = features.new_zeros(2, FEATURE_COUNT, knot_count, output_count)
+    row_coefficients = features.new_zeros(2, row_count, knot_count, output_count)  # by metric
     offsets = features.new_zeros(len(positions), output_count)
     leave_one_out = strength * (targets - predictions).double()
     for (length_scale, metric, constant), (eigenvectors, precisions), shares in zip(
@@ -135,19 +135,18 @@ def fit_residual_model(
         # alpha = (I + ratio * kernel)^-1 residuals, times each ratio's posterior probability
         weighted = eigenvectors.T @ torch.einsum("sr,smk->rmk", shares, residuals)
         alphas = eigenvectors @ (precisions[..., None] * weighted)
-        leave_one_out -= (alphas / (precisions @ eigenvectors.square().T)[..., None]).sum(
-            0
-        ) / factors
+        inverse_diagonals = precisions @ eigenvectors.square().T
+        leave_one_out -= (alphas / inverse_diagonals[..., None]).sum(0) / factors
         alpha = torch.einsum("r,rmk->mk", ratios, alphas) * factors
         offsets += constant * compute_position_kernel(positions, length_scale) @ alpha
         at_knots = compute_position_kernel(knots, length_scale).T[..., None] * alpha[:, None]
-        scale = (1 - constant) * 2 / FEATURE_COUNT
-        weights[metric] += scale * torch.tensordot(features_by_metric[metric].T, at_knots, 1)
+        row_coefficients[metric] += (1 - constant) * 2 / FEATURE_COUNT * at_knots
+    weights = torch.einsum("imr,imtk->irtk", torch.stack(features_by_metric), row_coefficients)
 
     state = {
         "frequencies": frequencies,
         "phases": phases,
-        "weights": weights.flatten(0, 1).float(),
+        "weights": weights.flatten(0, 1).float().contiguous(),
         "knot_indices": (positions * (knot_count - 1)).round().long(),
         "offsets": offsets.float(),
         "shrinkage": (posterior.sum((0, 2)) @ shrinkages).float(),
