@@ -169,6 +169,12 @@ def test_target_keeps_the_unit_that_it_is_written_in(run_command, template):
     assert json.loads(path.read_text())["overall"]["rmse"] < 1
 
 
+def test_percentages_are_not_scored_against_plain_numbers(run_failing_command):
+    fit_regressor().save("run")
+    X.assign(ppm=VALUES.map("{}%".format)).to_csv("t.csv", index=False)
+    assert "the training labels had no %" in run_failing_command("--out run --evaluate t.csv")
+
+
 @needs_cuda
 def test_cuda_predicts_and_selects_as_cpu_does():
     on_gpu, on_cpu = (

@@ -5,11 +5,15 @@ from dataclasses import replace
 from .. import data
 from . import rows
 
-MAX_LATE_LABELS = 100  # in one domain, unless another is labelled twice as densely
+MAX_LATE_LABELS = 100
 
 
 def list_late_domains(task: data.Task) -> list[str]:
-    """Return the names of the source domains that have a few labels among unlabelled rows."""
+    """Return the names of the source domains that have a few labels among unlabelled rows.
+
+    Most of their rows are unlabelled, and they have fewer than `MAX_LATE_LABELS` labels or under
+    half the labelled fraction of the densest domain.
+    """
     probe_counts = {domain.name: len(domain.inputs) for domain in task.probes}
     counts = {domain.name: len(domain.inputs) for domain in task.sources}
     fractions = {

@@ -139,6 +139,10 @@ Labels = ClassLabels | NumericLabels
 
 def read_target_values(column: Column, label_format: Mapping[str, Any]) -> np.ndarray:
     """Parse the target of another table as in training.   -> (N,), with NaN where it is blank"""
+    if column.is_text and label_format["unit"] != "%":
+        is_percentage = match_pattern(column.values, "%")
+        if is_percentage.any():
+            column.raise_cell_error(is_percentage, "but the training labels had no %; convert it")
     values = encoding.encode_quantities(column, dict(label_format))
     return convert_target_values(column, values, label_format["unit"])
 
