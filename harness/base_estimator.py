@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 import cda
 
-from . import data, frames, opponents, selection, table, vectors
+from . import comparators, data, frames, selection, table, vectors
 from .evaluate import Evaluation, evaluate_table
 from .predict import Classifier
 from .remedies import replace_flags, replace_flags_in_errors
@@ -100,8 +100,8 @@ class DriftEstimator(BaseEstimator):
         with `evaluate`. The estimator remembers them, as they are no fair sample.
         """
         classifier, inputs = self._get_classifier(), self._read_inputs(X)
-        opponent = create_opponent(against, X)
-        other = opponent and opponent(classifier.target, inputs)
+        comparator = create_comparator(against, X)
+        other = comparator and comparator(classifier.target, inputs)
         return selection.select_rows(classifier, inputs, count, other=other).numpy()
 
     @replace_flags_in_errors()
@@ -116,11 +116,12 @@ class DriftEstimator(BaseEstimator):
             against: any fitted estimator, to get the difference from it with a 95% interval.
         """
         classifier, frame = self._get_classifier(), self._align(X)
-        label_name, rows = None, table.convert_frame(frame)
-        if y is not None:
+        if y is None:
+            label_name, rows = None, table.convert_frame(frame)
+        else:
             label_name, rows = frames.build_table(frame, frames.convert_labels(y, len(frame)))
         return evaluate_table(
-            classifier, rows, label_name, bins=bins, against=create_opponent(against, X)
+            classifier, rows, label_name, bins=bins, against=create_comparator(against, X)
         )
 
     @property
@@ -332,12 +333,12 @@ def build_training_task(
     return late_labels.exclude_from_scoring(task, tabular.is_tabular(settings, task))
 
 
-def create_opponent(estimator: Any, X: Any) -> opponents.Opponent | None:
+def create_comparator(estimator: Any, X: Any) -> comparators.Comparator | None:
     if isinstance(estimator, DriftEstimator):
-        return opponents.wrap_run(
+        return comparators.wrap_run(
             estimator._get_classifier(), "the other model", estimator._align(X)
         )
-    return None if estimator is None else opponents.wrap_estimator(estimator, X)
+    return None if estimator is None else comparators.wrap_estimator(estimator, X)
 
 
 def extract_parameters(settings: Settings) -> dict[str, Any]:

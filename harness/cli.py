@@ -22,8 +22,8 @@ from .run import storage
 from .run.settings import Settings, resolve_settings
 
 if TYPE_CHECKING:
+    from .comparators import Comparator
     from .evaluate import Report
-    from .opponents import Opponent
     from .predict import Classifier
     from .run.pipeline import TaskReader
 
@@ -78,9 +78,9 @@ def apply_model(
 ) -> None:
     """Predict, evaluate or export with the run in `settings.out`."""
     # Imported here, because training on images does not need the table reader.
+    from .comparators import wrap_run
     from .evaluate import evaluate_path
     from .export import export_run
-    from .opponents import wrap_run
     from .predict import Classifier, DriftWarning
 
     warnings.simplefilter("always", DriftWarning)
@@ -107,7 +107,7 @@ def print_and_save(report: "Report", directory: Path) -> None:
 
 
 def run_prediction(
-    classifier: "Classifier", commands: Commands, directory: Path, against: "Opponent | None"
+    classifier: "Classifier", commands: Commands, directory: Path, against: "Comparator | None"
 ) -> None:
     paths = commands.predict or []
     if commands.select is not None:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from . import data, images, table, vectors
+from .comparators import Comparator
 from .evaluation import column_drift, comparison, metrics
 from .evaluation.targets import Target
-from .opponents import Opponent
 from .predict import Classifier
 from .run import migrations, report, storage
 from .run.inputs import Inputs, is_table_file
@@ -70,7 +70,7 @@ def evaluate_path(
     label: str | None = None,
     attribute: str | None = None,
     bins: int | str = 0,
-    against: Opponent | None = None,
+    against: Comparator | None = None,
 ) -> Evaluation:
     """Score a table or an image directory. `label`, `attribute` and `bins` concern a table.
 
@@ -98,7 +98,7 @@ def evaluate_table(
     label: str | None,
     attribute: str | None = None,
     bins: int | str = 0,
-    against: Opponent | None = None,
+    against: Comparator | None = None,
 ) -> Evaluation:
     """Score the `rows`. With no `label`, only drift and disagreement are measured."""
     stored_attribute = classifier.config["attribute"]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import methods, table
+from .comparators import Comparator
 from .evaluation.comparison import Decisions
-from .opponents import Opponent
 from .predict import Classifier, check_table_paths, replace_row_with_path, write_table
 from .run.inputs import Inputs, is_table_file
 from .training.inference import iterate_outputs
@@ -44,17 +44,17 @@ def select_rows(
         is_fair = count == len(indices)
     else:
         decisions = classifier.target.decide(classifier.compute_outputs(inputs))
-        is_disputed = classifier.target.find_disputes(decisions, other.values)
-        disputed = indices[torch.from_numpy(is_disputed)[indices]]
-        selected = sample_disputed_rows(disputed, int(count), classifier.config["seed"])
-        is_fair = len(disputed) == len(indices)
+        is_discordant = classifier.target.find_disagreements(decisions, other.values)
+        discordant = indices[torch.from_numpy(is_discordant)[indices]]
+        selected = sample_discordant_rows(discordant, int(count), classifier.config["seed"])
+        is_fair = len(discordant) == len(indices)
     if not is_fair:
         counts = Counter(take_samples(inputs, selected).hash_rows().tolist())
         classifier.selected_hashes += (counts - Counter(classifier.selected_hashes)).elements()
     return selected
 
 
-def sample_disputed_rows(indices: Tensor, count: int, seed: int) -> Tensor:
+def sample_discordant_rows(indices: Tensor, count: int, seed: int) -> Tensor:
     """Return a uniform sample of `indices`, the rows where two models disagree, ascending."""
     if not len(indices):
         raise ValueError(
@@ -101,7 +101,7 @@ def select_from_path(
     count: int,
     output_path: str | None,
     probabilities: bool,
-    against: Opponent | None = None,
+    against: Comparator | None = None,
 ) -> list[dict[str, Any]]:
     """Return the predictions of the selected samples of `path`. No row with a label is selected.
 

@@ -6,10 +6,10 @@ names to classes in `METHODS`. docs/code.md lists the hooks that a class may ove
 
 from typing import Annotated
 
-from . import neighbours, tabular
+from . import tabular
 from .hooks import BaselineMethod, BaseMethod, PaperMethod
 
-__all__ = ["BaseMethod", "BaselineMethod", "LossWeight", "PaperMethod", "neighbours", "tabular"]
+__all__ = ["BaseMethod", "BaselineMethod", "LossWeight", "PaperMethod", "tabular"]
 
 # The type of the constructor parameter `own_loss`, with the help text of `--own-loss`.
 LossWeight = Annotated[float, "weight of the method's adaptation loss, relative to cross-entropy"]

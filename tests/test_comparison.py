@@ -77,7 +77,7 @@ def test_model_does_not_differ_from_itself(model):
 
 
 @pytest.mark.parametrize("remembers", [True, False])
-def test_disputed_rows_estimate_difference_and_no_accuracy(model, fitted_model, remembers):
+def test_discordant_rows_estimate_difference_and_no_accuracy(model, fitted_model, remembers):
     positions = model.select_rows(LATER_X, 50, against=WEAKER)
     rows = LATER_X.iloc[positions]
     assert len(set(positions)) == 50 and (model.predict(rows) != WEAKER.predict(rows[["a"]])).all()
@@ -91,7 +91,7 @@ def test_disputed_rows_estimate_difference_and_no_accuracy(model, fitted_model, 
     assert "50 labelled rows are no fair sample" in str(evaluation)
 
 
-def test_disputed_rows_alone_give_no_difference(model):
+def test_discordant_rows_alone_give_no_difference(model):
     positions = model.select_rows(LATER_X, 50, against=WEAKER)
     rows, labels = LATER_X.iloc[positions], LATER_LABELS.iloc[positions]
     evaluation = model.evaluate(rows, labels, against=WEAKER)
@@ -292,9 +292,11 @@ def test_50_labels_find_better_model_on_real_tables(real_data):
         for first, second in zip(predictions, [*predictions[1:], predictions[0]], strict=True):
             outcomes = (first == test.label).to_numpy(int) - (second == test.label).to_numpy(int)
             if abs(outcomes.mean()) >= 0.03:
-                disputed = torch.from_numpy(np.flatnonzero(first != second))
+                discordant = torch.from_numpy(np.flatnonzero(first != second))
                 for seed in range(100):
-                    rows = selection.sample_disputed_rows(disputed, min(50, len(disputed)), seed)
+                    rows = selection.sample_discordant_rows(
+                        discordant, min(50, len(discordant)), seed
+                    )
                     estimate = intervals.estimate_accuracy_difference(
                         outcomes[rows], first != second
                     )

@@ -35,7 +35,7 @@ def test_accuracy_interval_covers_truth(count, accuracy):
     assert 0.93 < compute_coverage(map(intervals.estimate_accuracy, samples), 100 * accuracy) < 0.97
 
 
-@pytest.mark.parametrize("label_count", [50, None], ids=["50 disputed rows", "all rows"])
+@pytest.mark.parametrize("label_count", [50, None], ids=["50 discordant rows", "all rows"])
 @pytest.mark.parametrize(
     "rates", [(0.1, 0.1, 0), (0.15, 0.05, 0), (0.2, 0.1, 0.2), (0.3, 0.03, 0.02)]
 )
@@ -65,18 +65,18 @@ def test_rmse_intervals_cover_truth(noise, count):
 @given(st.lists(st.sampled_from([1, -1, 0]), min_size=1, max_size=40), st.integers(0, 500))
 def test_accuracy_difference_is_antisymmetric_and_inside_its_interval(outcomes, agreed_count):
     outcomes = np.array(outcomes)
-    is_disputed = np.arange(len(outcomes) + agreed_count) < len(outcomes)
-    value, low, high = intervals.estimate_accuracy_difference(outcomes, is_disputed)
+    is_discordant = np.arange(len(outcomes) + agreed_count) < len(outcomes)
+    value, low, high = intervals.estimate_accuracy_difference(outcomes, is_discordant)
     assert -100 <= low <= value <= high <= 100
-    assert value == pytest.approx(100 * outcomes.sum() / len(is_disputed))
-    reverse = intervals.estimate_accuracy_difference(-outcomes, is_disputed)
+    assert value == pytest.approx(100 * outcomes.sum() / len(is_discordant))
+    reverse = intervals.estimate_accuracy_difference(-outcomes, is_discordant)
     assert reverse == pytest.approx((-value, -high, -low))
 
 
 def test_four_wins_are_not_significant_and_six_are():
-    is_disputed = np.arange(1000) < 200
-    assert intervals.estimate_accuracy_difference(np.ones(4), is_disputed).low < 0
-    assert intervals.estimate_accuracy_difference(np.ones(6), is_disputed).low > 0
+    is_discordant = np.arange(1000) < 200
+    assert intervals.estimate_accuracy_difference(np.ones(4), is_discordant).low < 0
+    assert intervals.estimate_accuracy_difference(np.ones(6), is_discordant).low > 0
 
 
 def test_disagreement_rate_bounds_difference_without_labels():

@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from methods.neighbours import compute_neighbour_kappa, find_neighbours
 from methods.tabular import steps
 from methods.tabular.discriminant import compute_logits, compute_moments
 from methods.tabular.ensemble import fit_ensemble
+from methods.tabular.neighbours import compute_neighbour_kappa, find_neighbours
 from methods.tabular.pseudo_labels import GateEvidence, generate_pseudo_labels
 
 

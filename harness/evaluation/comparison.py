@@ -58,11 +58,13 @@ def find_design(
     late_notes = describe_unscored(is_late, "a model trained on their labels")
 
     if other is not None:
-        is_disputed = target.find_disputes(own.values, other.values)
+        is_discordant = target.find_disagreements(own.values, other.values)
         is_sampled = is_selected if is_selected.any() else is_usable
         is_compared = is_sampled | ~is_labelled
-        samples_disputes = is_disputed[is_sampled].all() and not is_disputed[is_compared].all()
-        if samples_disputes or not is_usable.any():
+        samples_disagreements = (
+            is_discordant[is_sampled].all() and not is_discordant[is_compared].all()
+        )
+        if samples_disagreements or not is_usable.any():
             notes = describe_unscored(is_sampled, "the two models disagree on all of them")
             return Design(is_usable & ~is_sampled, is_compared, late_notes + notes)
     is_scored = is_usable & ~is_selected

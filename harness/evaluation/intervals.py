@@ -32,26 +32,26 @@ def estimate_accuracy(is_correct: np.ndarray) -> Estimate:
     )
 
 
-def estimate_accuracy_difference(outcomes: np.ndarray, is_disputed: np.ndarray) -> Estimate:
+def estimate_accuracy_difference(outcomes: np.ndarray, is_discordant: np.ndarray) -> Estimate:
     """Return one classifier's accuracy minus another's, in points.
 
     They differ only where they disagree, so the difference is the disagreement rate times the mean
     outcome there. With no outcomes, that rate bounds it.
 
     Args:
-        outcomes: for a uniform sample of the disputed rows, or for all of them: 1 where only the
+        outcomes: for a uniform sample of the discordant rows, or for all of them: 1 where only the
             first classifier is correct, -1 where only the second is, and 0 where neither is.
-        is_disputed: whether they disagree on each row, labelled or not.
+        is_discordant: whether they disagree on each row, labelled or not.
     """
-    if not len(is_disputed):
+    if not len(is_discordant):
         return Estimate()
-    rate = float(is_disputed.mean())
+    rate = float(is_discordant.mean())
     if rate and not len(outcomes):
         return Estimate(None, -100 * rate, 100 * rate)
-    count, row_count = len(outcomes) + Z**2, len(is_disputed) + Z**2
+    count, row_count = len(outcomes) + Z**2, len(is_discordant) + Z**2
     mean = outcomes.sum() / count
     mean_variance = ((np.count_nonzero(outcomes) + Z**2) / count - mean**2) / count
-    adjusted_rate = (is_disputed.sum() + Z**2) / row_count
+    adjusted_rate = (is_discordant.sum() + Z**2) / row_count
     rate_variance = adjusted_rate * (1 - adjusted_rate) / row_count
     margin = Z * np.sqrt(adjusted_rate**2 * mean_variance + mean**2 * rate_variance)
     difference = rate * float(outcomes.mean()) if rate else 0.0

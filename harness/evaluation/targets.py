@@ -113,7 +113,7 @@ class Classification:
     def score_targets(self, targets: Sequence[Predictions]) -> Record:
         return metrics.score_targets(targets)
 
-    def find_disputes(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def find_disagreements(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Return a mask (N,) of the rows whose labels `estimate_difference` needs a sample of."""
         return decisions != others
 
@@ -125,9 +125,9 @@ class Classification:
     ) -> Estimate:
         """Return the headline metric of `decisions` minus that of `others`, over all N rows."""
         outcomes = (decisions == labels).astype(int) - (others == labels)
-        is_disputed = self.find_disputes(decisions, others)
+        is_discordant = self.find_disagreements(decisions, others)
         return intervals.estimate_accuracy_difference(
-            outcomes[is_disputed & is_labelled], is_disputed
+            outcomes[is_discordant & is_labelled], is_discordant
         )
 
 
@@ -198,7 +198,7 @@ class Regression:
     def score_targets(self, targets: Sequence[Predictions]) -> Record:
         return regression.score_targets(targets, self.label_format["mean"])
 
-    def find_disputes(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def find_disagreements(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.ones(len(decisions), bool)  # equal errors count towards both RMSEs
 
     def estimate_headline(self, decisions: np.ndarray, labels: np.ndarray) -> Estimate:

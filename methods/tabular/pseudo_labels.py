@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..neighbours import compute_neighbour_kappa, find_neighbours
+from .neighbours import compute_neighbour_kappa, find_neighbours
 from .self_training import compute_reverse_validation_error, run_self_training
 from .steps import group_domains, order_domains, project_pca, sample_rows
 from .trees import MIN_ROWS_PER_CLASS

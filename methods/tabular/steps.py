@@ -7,7 +7,7 @@ unlabelled, and `domains` (N,) holds its domain index.
 import torch
 from torch import Tensor
 
-from ..neighbours import find_neighbours
+from .neighbours import find_neighbours
 
 MAX_LABELLED_ROWS = 2048
 MAX_UNLABELLED_ROWS = 5000

@@ -13,6 +13,7 @@ from .features import NUMBER
 from .table import Table
 
 MIN_SENTINEL_COUNT = 5  # a rarer extreme value is an outlier, which the learner tolerates
+MAX_DISCRETE_VALUE_COUNT = 10  # among so few distinct values, a wide gap marks no missing label
 
 
 class Encoding(NamedTuple):
@@ -154,7 +155,7 @@ def convert_target_values(column: Column, values: np.ndarray, unit: str) -> np.n
             np.isinf(values), "but a target must be finite; correct or empty that cell"
         )
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    if len(distinct) > 2 * MIN_SENTINEL_COUNT:
+    if len(distinct) > MAX_DISCRETE_VALUE_COUNT:
         for index, others in (0, distinct[1:]), (-1, distinct[:-1]):
             value = distinct[index]
             is_code = value % 1 == 0 and (value < 0 or set(f"{value:.0f}") == {"9"})

@@ -8,11 +8,11 @@ from .evaluation.targets import Target
 from .predict import Classifier
 
 # It takes our model's target, and the samples as `InputReader.read_inputs` takes them.
-Opponent = Callable[[Target, Any], Decisions]
+Comparator = Callable[[Target, Any], Decisions]
 
 
-def wrap_run(classifier: Classifier, name: str, own_source: Any = None) -> Opponent:
-    """Return `classifier` as an opponent. It reads any `own_source` in place of the given one."""
+def wrap_run(classifier: Classifier, name: str, own_source: Any = None) -> Comparator:
+    """Return `classifier` as a comparator. It reads any `own_source` in place of the given one."""
 
     def decide(target: Target, source: Any) -> Decisions:
         if classifier.target.name != target.name:
@@ -27,8 +27,8 @@ def wrap_run(classifier: Classifier, name: str, own_source: Any = None) -> Oppon
     return decide
 
 
-def wrap_estimator(estimator: Any, X: Any) -> Opponent:
-    """Return a scikit-learn estimator as an opponent on the rows `X`."""
+def wrap_estimator(estimator: Any, X: Any) -> Comparator:
+    """Return a scikit-learn estimator as a comparator on the rows `X`."""
     name = type(estimator).__name__
     if not hasattr(estimator, "predict"):
         raise ValueError(f"against must be a fitted estimator with a predict method; got a {name}")
