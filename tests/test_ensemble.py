@@ -10,16 +10,23 @@ from hypothesis import strategies as st
 from sklearn.tree import ExtraTreeClassifier
 
 from methods.tabular import Rows
-from methods.tabular.class_target import compute_brier_scores
+from methods.tabular.classification import compute_brier_scores
 from methods.tabular.ensemble import Ensemble, fit_ensemble
-from methods.tabular.forest import ExtraTrees, convert_class_leaves, convert_splits
 from methods.tabular.recency import (
     MAX_WEIGHT_RATIO,
     compute_proximity,
     fit_recency_weights,
     preserve_class_proportions,
 )
-from methods.tabular.trees import MAX_BIN_COUNT, convert_trees, fit_boosted_trees, quantise_column
+from methods.tabular.trees import (
+    MAX_BIN_COUNT,
+    ExtraTrees,
+    convert_class_leaves,
+    convert_splits,
+    convert_trees,
+    fit_boosted_trees,
+    quantise_column,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -19,8 +19,8 @@ from methods.tabular import (
     select_rows,
 )
 from methods.tabular.layout import build_grid, select_late_rows
+from methods.tabular.learner import fit_stacking_weights
 from methods.tabular.residual import draw_frequencies, fit_residual_model
-from methods.tabular.stacking import fit_stacking_weights
 
 ROW_COUNT = 2000
 TIME = torch.arange(ROW_COUNT).double() / ROW_COUNT

@@ -11,9 +11,15 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from sklearn.tree import ExtraTreeRegressor
 
-from methods.tabular import ClassTarget, NumberTarget, Rows, fit_predictor, restore_predictor, ridge
-from methods.tabular.forest import fit_regression_trees
-from methods.tabular.trees import fit_boosted_regressor
+from methods.tabular import (
+    ClassTarget,
+    NumberTarget,
+    Rows,
+    fit_predictor,
+    linear,
+    restore_predictor,
+)
+from methods.tabular.trees import fit_boosted_regressor, fit_regression_trees
 from readers import vectors
 
 ROW_COUNT = 1000
@@ -221,12 +227,12 @@ def test_weights_decide_between_conflicting_labels(target, convert_labels, marke
     assert agreements[0] > 0.9 and agreements[1] < 0.2
 
 
-@pytest.mark.parametrize("column_count", [5, ridge.MAX_EXACT_WIDTH + 1])
+@pytest.mark.parametrize("column_count", [5, linear.MAX_EXACT_WIDTH + 1])
 def test_ridge_path_equals_scikit_learn(column_count):
     rows, weights = make_rows(column_count), torch.rand(ROW_COUNT).double()
-    coefficients, intercepts = ridge.solve_ridge(rows.x, rows.y, weights)
+    coefficients, intercepts = linear.solve_ridge(rows.x, rows.y, weights)
     for index in 0, -3:
-        reference = Ridge(float(ridge.PENALTIES[index] * weights.sum()))
+        reference = Ridge(float(linear.PENALTIES[index] * weights.sum()))
         reference.fit(rows.x.double().numpy(), rows.y.numpy(), weights.numpy())
         np.testing.assert_allclose(coefficients[index], reference.coef_, atol=1e-7)
         assert float(intercepts[index]) == pytest.approx(reference.intercept_, abs=1e-7)

@@ -10,10 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from methods.tabular import steps
-from methods.tabular.discriminant import compute_logits, compute_moments
 from methods.tabular.ensemble import fit_ensemble
-from methods.tabular.neighbours import compute_neighbour_kappa, find_neighbours
-from methods.tabular.pseudo_labels import GateEvidence, generate_pseudo_labels
+from methods.tabular.pseudo_labels import (
+    GateEvidence,
+    compute_neighbour_kappa,
+    generate_pseudo_labels,
+)
+from methods.tabular.self_training import compute_logits, compute_moments
 
 
 @pytest.fixture(autouse=True)
@@ -205,7 +208,7 @@ def test_sample_is_bounded_and_covers_rare_classes_and_small_domains():
     [([0, 0, 1, 1], 1), ([0, 1, 0, 1], -1), ([0, 0, 0, 0], 0), ([0, 1, 2, 3], None)],
 )
 def test_neighbour_kappa_on_small_classes(labels, expected):
-    neighbours = find_neighbours(torch.tensor([[0.0], [1], [10], [11]]))
+    neighbours = steps.find_neighbours(torch.tensor([[0.0], [1], [10], [11]]), count=5)
     assert compute_neighbour_kappa(torch.tensor(labels), neighbours) == expected
 
 

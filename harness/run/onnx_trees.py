@@ -32,7 +32,7 @@ def insert_tree_operators(network: nn.Module) -> dict[str, Trees]:
         if isinstance(module, methods.tabular.trees.BoostedTrees):
             trees[name] = convert_boosted_trees(module)
             vars(module)["forward"] = partial(trace_operator, name, len(module.bias))
-        elif isinstance(module, methods.tabular.forest.Forest):
+        elif isinstance(module, methods.tabular.trees.Forest):
             trees[name] = convert_forest(module)
             vars(module)["find_leaves"] = partial(trace_leaves, name, len(module.roots))
     return trees

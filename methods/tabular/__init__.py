@@ -1,13 +1,11 @@
 """The learner for vectors: arrays in, a predictor out. `learner` describes its stages."""
 
-from .class_predictor import compute_uncertainty, fit_temperature
-from .class_target import ClassTarget
+from .base import Rows, select_state
+from .classification import ClassTarget, compute_uncertainty, fit_temperature
 from .learner import Target, fit_predictor, restore_predictor
-from .number_target import NumberTarget
 from .predictor import Predictor
-from .rows import Rows
+from .regression import NumberTarget
 from .selection import select_rows
-from .state import select_state
 
 __all__ = [
     "ClassTarget",

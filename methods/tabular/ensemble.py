@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import State, select_state
 from .linear import (
     LinearModel,
     compress_if_sparse,
@@ -18,7 +19,6 @@ from .linear import (
     to_probabilities,
 )
 from .rescaling import Rescaler
-from .state import State, select_state
 from .steps import compute_group_ranks
 from .trees import (
     BoostedTrees,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .base import Rows
 from .predictor import find_cells
-from .rows import Rows
 from .steps import rank_domains
 
 MAX_CELL_COUNT = 256

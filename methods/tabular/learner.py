@@ -1,30 +1,29 @@
 """From rows with any pattern of labels to a predictor, of classes or of numbers.
 
 1. The target type fits its *candidates* on the source, and gives them prior weights.
-2. *Late* labels, those among the unlabelled rows, weight the candidates (`stacking`).
+2. *Late* labels, those among the unlabelled rows, weight the candidates (stacking).
 3. A Gaussian process over the attribute and the inputs corrects what is left (`residual`).
 4. Where labels are dense, a *local* teacher that gets the attribute as an input takes over.
 
-Shapes: N counts rows, D columns and K outputs.
+Shapes: N counts rows, D columns, K outputs and J candidates.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .class_predictor import ClassPredictor
-from .class_target import ClassTarget
+from .base import Rows, State
+from .classification import ClassPredictor, ClassTarget
 from .layout import Layout
-from .number_predictor import NumberPredictor
-from .number_target import NumberTarget
 from .predictor import Predictor
+from .regression import NumberPredictor, NumberTarget
 from .residual import draw_frequencies, fit_residual_model
-from .rows import Rows
-from .stacking import drop_small_weights, fit_stacking_weights
-from .state import State
 
+STACKING_RIDGE = 2.0  # towards the prior weights, in units of squared error
 HALF_SHARE_LOCAL_ROWS = 90  # a period with this many labels gives the local teacher half its share
 MAX_LOCAL_SHARE = 0.75
 MIN_COVERED_FRACTION = 2 / 3
@@ -102,7 +101,7 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     )
     targets = targets - offset
     weights = fit_stacking_weights(predictions, targets, prior, row_weights / error_unit)
-    predictor.candidate_weights = drop_small_weights(prior.lerp(weights, strength))
+    predictor.set_candidate_weights(prior.lerp(weights, strength))
     p = predictions @ predictor.candidate_weights
 
     generator = torch.Generator().manual_seed(layout.seed)
@@ -135,6 +134,23 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
         f"residual model, their leave-one-out {predictor.metric_name} is "
         f"{predictor.format_score(corrected, late.y)}."
     )
+
+
+def fit_stacking_weights(
+    predictions: Tensor, targets: Tensor, prior: Tensor, row_weights: Tensor
+) -> Tensor:
+    """Non-negative least squares with a ridge towards `prior`.
+
+    predictions: (N, K, J), targets: (N, K), prior: (J,), row_weights: (N,).   -> (J,)
+    """
+    from scipy.optimize import nnls
+
+    factors = row_weights.sqrt()[:, None]
+    predictions, targets = predictions * factors[..., None], targets * factors
+    penalty = STACKING_RIDGE**0.5
+    matrix = np.vstack([predictions.flatten(0, 1), penalty * np.eye(len(prior))])
+    weights = nnls(matrix, np.concatenate([targets.flatten(), penalty * prior]))[0]
+    return F.normalize(torch.from_numpy(weights).float(), p=1, dim=0)
 
 
 def needs_local_teacher(layout: Layout) -> bool:

@@ -10,10 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .base import FittedModule, State, select_state
 from .residual import ResidualModel
-from .state import FittedModule, State, select_state
+
+MIN_CANDIDATE_WEIGHT = 0.02  # a candidate with less is not worth its time in prediction
 
 
 class ErrorModel(NamedTuple):
@@ -95,6 +98,11 @@ class Predictor(FittedModule, ABC):
 
     def append_positions(self, x: Tensor, cells: Tensor) -> Tensor:
         return torch.cat([x, self.positions[cells, None]], 1)
+
+    def set_candidate_weights(self, weights: Tensor) -> None:
+        """Store `weights`, normalised, with 0 in place of a share below `MIN_CANDIDATE_WEIGHT`."""
+        weights = weights.where(weights >= MIN_CANDIDATE_WEIGHT * weights.sum(), 0)
+        self.register_buffer("candidate_weights", F.normalize(weights, p=1, dim=0))
 
     def drop_unused_candidates(self) -> None:
         for name, weight in zip(list(self.candidates), self.candidate_weights, strict=True):

@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .neighbours import compute_neighbour_kappa, find_neighbours
 from .self_training import compute_reverse_validation_error, run_self_training
-from .steps import group_domains, order_domains, project_pca, sample_rows
+from .steps import find_neighbours, group_domains, order_domains, project_pca, sample_rows
 from .trees import MIN_ROWS_PER_CLASS
 
+NEIGHBOUR_COUNT = 5
 MIN_KAPPA = 0.85
 MIN_KAPPA_WITH_LABELS = 0.6  # if late labels will test the result
 MAX_CLASS_COUNT = 300  # its memory grows with the product of the rows and the classes
@@ -166,13 +166,13 @@ def measure_assumptions(x: Tensor, y: Tensor, predictions: Tensor) -> GateEviden
     target_x = x[~is_labelled]
     if not len(target_x):
         return GateEvidence(0)
-    kappa = compute_neighbour_kappa(source_y, find_neighbours(source_x))
+    kappa = compute_neighbour_kappa(source_y, find_neighbours(source_x, count=NEIGHBOUR_COUNT))
     evidence = GateEvidence(len(target_x), kappa)
     # With so few rows the teacher is almost a nearest-neighbour classifier, and would always agree.
     has_few_labels = len(source_y) < MIN_ROWS_PER_CLASS * len(source_y.unique())
     if has_few_labels or not evidence.has_clusters:
         return evidence
-    nearest_labels = source_y[find_neighbours(source_x, target_x, 1)[:, 0]]
+    nearest_labels = source_y[find_neighbours(source_x, target_x, count=1)[:, 0]]
     disagreement = (nearest_labels != predictions[~is_labelled]).float().mean()
     return replace(evidence, disagreement=float(disagreement))
 
@@ -192,3 +192,22 @@ def splits_clusters(x: Tensor, y: Tensor, steps: list[Tensor], self_trained: Ten
                 agreements[bool(y[rows[0]] >= 0)].append(is_shared.flatten().float())
     labelled, unlabelled = (torch.cat(agreements[key]).mean() for key in (True, False))
     return bool(unlabelled < labelled - CONSISTENCY_MARGIN)
+
+
+def compute_neighbour_kappa(labels: Tensor, neighbour_indices: Tensor) -> float | None:
+    """Return Cohen's kappa between the labels of rows and of their neighbours.
+
+    A row in a class of n rows is compared with at most n - 1 neighbours, so that small classes can
+    reach 1. The result is None if every class has one row, and 0 if there is only one class.
+    labels: (N,), neighbour_indices: (N, k), nearest first
+    """
+    from sklearn.metrics import cohen_kappa_score
+
+    is_compared = torch.arange(neighbour_indices.shape[1]) < labels.bincount()[labels, None] - 1
+    if not is_compared.any():
+        return None
+    row_labels = labels[:, None].expand_as(neighbour_indices)[is_compared]
+    neighbour_labels = labels[neighbour_indices][is_compared]
+    if len(torch.cat([row_labels, neighbour_labels]).unique()) == 1:
+        return 0.0
+    return float(cohen_kappa_score(row_labels.numpy(), neighbour_labels.numpy()))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .rows import Rows
+from .base import Rows
 
 MAX_WEIGHT_RATIO = 64  # between the labelled rows nearest to the target and the furthest
 GRID_SIZE = 129  # quantiles are rounded to this many levels

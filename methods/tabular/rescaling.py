@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .state import FittedModule
+from .base import FittedModule
 
 KNOT_COUNT = 33
 STRENGTH = 0.9  # below 1, so that distinct values stay distinct

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .state import FittedModule
+from .base import FittedModule
 
 FEATURE_COUNT = 256  # for each of the two metrics
 POSITION_LENGTH_SCALES = 0.01, 0.05, 0.25, 2.0  # relative to the attribute's range of ranks

@@ -1,7 +1,11 @@
 """Gradual self-training (Kumar et al., 2020) with linear discriminants, and reverse validation.
 
 Labels propagate outwards from the labelled steps, one step at a time. A step is a domain, or a few
-adjacent ones. Shapes and labels are as in `discriminant`; C counts candidate labellings.
+adjacent ones. Thousands of discriminants are fitted on soft labels, which scikit-learn's cannot
+take, so they are computed from additive moments, batched over leading dimensions.
+
+Shapes: N counts rows, D columns, K classes and C candidate labellings. Labels q are weights (N, K);
+a row of zeros is ignored.
 """
 
 import random
@@ -9,8 +13,6 @@ import random
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from .discriminant import compute_logits, compute_moments, estimate_gaussians, to_one_hot
 
 HYPERPARAMETER_GRID = (  # each candidate draws one value from each line
     (1e-4, 3e-4, 1e-3, 0.03),  # the ridge
@@ -129,3 +131,43 @@ def rank_candidates(
 def compute_balanced_error(predicted: Tensor, q: Tensor) -> Tensor:
     """Return 1 - the mean recall over the classes present in q.   (..., N, K), (N, K) -> (...)"""
     return 1 - ((predicted * q).sum(-2) / q.sum(0)).nanmean(-1)
+
+
+def compute_moments(x: Tensor, q: Tensor, balanced: bool = False) -> Tensor:
+    """Return the sufficient statistics of (x, q). Those of several domains can be added.
+
+    If `balanced`, each class has about the same weight.   (N, D), (N, K) -> (D + 1 + K, D + 1)
+    """
+    q = q / (q.sum(-2, keepdim=True) + 1) if balanced else q
+    q = q / q.sum((-2, -1), keepdim=True).clamp(min=1e-9)
+    x = F.pad(x, (0, 1), value=1)
+    return torch.cat([(x.T.contiguous() * q.sum(-1)[..., None, :]) @ x, q.mT @ x], -2)
+
+
+def estimate_gaussians(moments: Tensor, ridge: float | Tensor) -> tuple[Tensor, Tensor]:
+    """Return the class means (K, D) and the pooled within-class covariance (D, D).
+
+    `moments` is a sum of results of `compute_moments`. `ridge` is added to each variance.
+    """
+    width = moments.shape[-1] - 1
+    moments = moments / moments[..., width, width, None, None].clamp(min=1e-30)
+    sums, class_weights = moments[..., width + 1 :, :].split(width, -1)
+    means = sums / class_weights.clamp(min=1e-30)
+    return means, moments[..., :width, :width] - means.mT @ sums + ridge * torch.eye(width)
+
+
+def compute_logits(moments: Tensor, x: Tensor, ridge: float | Tensor) -> Tensor:
+    """Return the logits (N, K) of x (N, D) under a uniform prior; -1e9 for a class with no rows.
+
+    `moments` and `ridge` are as in `estimate_gaussians`.
+    """
+    means, covariance = estimate_gaussians(moments, ridge)
+    weights = torch.cholesky_solve(means.mT, torch.linalg.cholesky_ex(covariance).L)
+    is_absent = moments[..., None, moments.shape[-1] :, -1] == 0
+    logits = x @ weights - (means.mT * weights).sum(-2, keepdim=True) / 2
+    return logits.masked_fill(is_absent, -1e9)
+
+
+def to_one_hot(scores: Tensor) -> Tensor:
+    """Put all weight on each row's highest score.   (N, K) -> (N, K)"""
+    return torch.zeros_like(scores).scatter(-1, scores.max(-1, keepdim=True).indices, 1)

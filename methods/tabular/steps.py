@@ -7,8 +7,6 @@ unlabelled, and `domains` (N,) holds its domain index.
 import torch
 from torch import Tensor
 
-from .neighbours import find_neighbours
-
 MAX_LABELLED_ROWS = 2048
 MAX_UNLABELLED_ROWS = 5000
 MAX_STEP_ROWS = 400
@@ -63,7 +61,7 @@ def estimate_positions(xs: list[Tensor]) -> Tensor:
     """Embed the domains on a line by Isomap, with the first at a negative position."""
     rows = torch.cat(xs)
     sizes = [len(x) for x in xs]
-    nearest = [(rows - x[find_neighbours(x, rows, 1)[:, 0]]).norm(dim=1) for x in xs]
+    nearest = [(rows - x[find_neighbours(x, rows, count=1)[:, 0]]).norm(dim=1) for x in xs]
     distances = torch.stack([part.mean(0) for part in torch.stack(nearest, 1).split(sizes)])
     paths = (distances + distances.T).double() ** 4  # so that shortest paths prefer short edges
     for via in range(len(xs)):  # Floyd-Warshall
@@ -104,3 +102,17 @@ def project_pca(x: Tensor, seed: int) -> Tensor:
         axes = randomized_svd(x.numpy(), MAX_COMPONENT_COUNT, n_iter=2, random_state=seed)[2]
         x = x @ torch.from_numpy(axes).T
     return x / x.square().mean().sqrt().clamp(min=1e-30)
+
+
+def find_neighbours(x: Tensor, queries: Tensor | None = None, *, count: int) -> Tensor:
+    """Return the indices of up to `count` rows of `x` nearest to each query, nearest first.
+
+    If `queries` is None, each row of `x` is a query and is not its own neighbour.
+    x: (N, D), queries: (M, D) -> (M, <= count)
+    """
+    from sklearn.neighbors import NearestNeighbors
+
+    count = min(count, len(x) - (queries is None))
+    search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(x.numpy())
+    indices = search.kneighbors(None if queries is None else queries.numpy(), return_distance=False)
+    return torch.from_numpy(indices)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .state import FittedModule
+from .base import FittedModule
 
 HIDDEN_WIDTHS = 256, 128
 STEP_COUNT = 250

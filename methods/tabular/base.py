@@ -1,10 +1,16 @@
-"""The learner's input. Shapes: N counts rows and D columns."""
+"""The types that every stage shares: rows in, and modules that hold only tensors out.
 
+Shapes: N counts rows and D columns.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+State = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,3 +44,19 @@ class Rows:
         if self.weights is not None and len(self.weights):
             weights = weights * (self.weights / self.weights.max()).float().clamp(min=1e-12)
         return (weights / weights.mean()).float()
+
+
+class FittedModule(nn.Module):
+    """A module whose buffers are the top-level entries of `state`, its state dict."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        for name, tensor in state.items():
+            if "." not in name:
+                self.register_buffer(name, tensor)
+
+
+def select_state(state: State, name: str) -> dict[str, Tensor]:
+    """Return the state of the submodule `name`, which is empty if there is none."""
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
