@@ -21,8 +21,7 @@ from methods.tabular.recency import (
 from methods.tabular.trees import (
     MAX_BIN_COUNT,
     ExtraTrees,
-    convert_class_leaves,
-    convert_splits,
+    convert_extra_tree,
     convert_trees,
     fit_boosted_trees,
     quantise_column,
@@ -134,8 +133,7 @@ def test_extra_trees_equal_scikit_learn(row_count, column_count, class_count):
     x = rng.normal(size=(row_count, column_count)).round(1).astype(np.float32)
     classifier = ExtraTreeClassifier(min_samples_leaf=2, random_state=0)
     classifier.fit(x, np.arange(row_count) % class_count)
-    state = convert_splits(classifier.tree_, torch.arange(column_count), root=0)
-    state |= convert_class_leaves(classifier, class_count)
+    state = convert_extra_tree(classifier, torch.arange(column_count), 0, class_count)
     trees = ExtraTrees({**state, "shape": torch.tensor([classifier.get_depth(), class_count])})
     queries = np.concatenate([x, 9 * x, rng.choice(state["thresholds"], (99, column_count))])
     expected = classifier.predict_proba(queries)

@@ -60,3 +60,8 @@ def select_state(state: State, name: str) -> dict[str, Tensor]:
     """Return the state of the submodule `name`, which is empty if there is none."""
     prefix = f"{name}."
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+def shuffle_indices(count: int, seed: int) -> Tensor:
+    """Return a random permutation of range(count), without using the global random state."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))

@@ -8,7 +8,7 @@ Shapes: N counts rows, D columns and K classes.
 
 import math
 from dataclasses import dataclass
-from types import MappingProxyType
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from .base import Rows
 from .ensemble import Ensemble, fit_ensemble
 from .layout import Layout
 from .linear import MIN_PROBABILITY, LinearModel, compress_if_sparse, fit_linear_model
-from .predictor import ErrorModel, Predictor
+from .predictor import Predictor
 from .pseudo_labels import GateEvidence, generate_pseudo_labels
 from .recency import fit_recency_weights, preserve_class_proportions
 from .rescaling import fit_rescaler
@@ -32,15 +32,13 @@ LOG_TEMPERATURE_STD = 0.5  # of a Gaussian prior, which decides if there are few
 class ClassPredictor(Predictor):
     """Its outputs are log-probabilities (N, K)."""
 
-    candidate_types = MappingProxyType(
-        {
-            "teacher": Ensemble,
-            "linear": LinearModel,
-            "centred_linear": LinearModel,
-            "extra_trees": ExtraTrees,
-            "self_training": Student,
-        }
-    )
+    candidate_types: ClassVar = {
+        "teacher": Ensemble,
+        "linear": LinearModel,
+        "centred_linear": LinearModel,
+        "extra_trees": ExtraTrees,
+        "self_training": Student,
+    }
     local_type = Ensemble
     half_strength_count = 8
     feature_length_scale = 0.7
@@ -61,9 +59,6 @@ class ClassPredictor(Predictor):
     def fit_calibration(self, p: Tensor, y: Tensor, weights: Tensor, strength: float) -> None:
         best = fit_temperature(p, y, float(self.temperature), weights)
         self.temperature.lerp_(self.temperature.new_tensor(best), strength)
-
-    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
-        return ErrorModel(errors.new_zeros(errors.shape[1]), 1.0, weights)
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.clamp(min=MIN_PROBABILITY).log()
@@ -122,15 +117,16 @@ class ClassTarget:
         )
         weights = preserve_class_proportions(weights, source.y, attribute, seed)
         weights = source.normalize_weights(weights)
-        predictor = self.fit_supervised_candidates(source, weights, layout)
+        predictor = fit_supervised_candidates(source, self.class_count, weights, layout)
         evidence = add_self_training(predictor, layout)
         if evidence.has_label_shift:
             rescaler = fit_rescaler(source.x, layout.rows.x)
             teacher = fit_ensemble(rescaler(source.x), source.y, self.class_count, weights, seed)
             teacher.rescaler = rescaler
             predictor.candidates["teacher"] = teacher
-        prior = compute_prior_weights(self.class_count, evidence)
-        predictor.candidate_weights = torch.tensor([prior[name] for name in predictor.candidates])
+        shares = compute_prior_weights(self.class_count, evidence)
+        prior = torch.tensor([shares.get(name, 0.0) for name in predictor.candidates])
+        predictor.register_buffer("candidate_weights", prior)
         if held_out is not None:
             p = predictor(held_out.x, held_out.attribute).exp()
             predictor.fit_calibration(p, held_out.y, held_out.normalize_weights(), strength=1)
@@ -142,32 +138,24 @@ class ClassTarget:
         inputs = predictor.append_positions(rows.x, cells)
         return fit_ensemble(inputs, rows.y, self.class_count, weights, seed)
 
-    def fit_supervised_candidates(self, source: Rows, weights: Tensor, layout: Layout) -> Predictor:
-        """Return a predictor with the candidates that these labelled rows give, unweighted."""
-        x, y = source.x, source.y
-        teacher = fit_ensemble(x, y, self.class_count, weights, layout.seed)
-        extra_trees, importances = fit_extra_trees(x, y, self.class_count, weights, layout.seed)
-        period_means = layout.compute_period_means()
-        centred = x - period_means[layout.periods[layout.is_fitted]]
 
-        predictor = ClassPredictor(
-            {
-                **vars(layout.grid),
-                "period_means": period_means,
-                "importances": importances,
-                "candidate_weights": torch.zeros(0),
-                "temperature": torch.ones(()),
-            }
-        )
-        predictor.candidates.update(
-            {
-                "teacher": teacher,
-                "linear": LinearModel(teacher.state_dict()),
-                "centred_linear": fit_linear_model(centred, y, self.class_count, weights),
-                "extra_trees": extra_trees,
-            }
-        )
-        return predictor
+def fit_supervised_candidates(
+    source: Rows, class_count: int, weights: Tensor, layout: Layout
+) -> Predictor:
+    """Return a predictor with the candidates that these labelled rows give, unweighted."""
+    x, y = source.x, source.y
+    teacher = fit_ensemble(x, y, class_count, weights, layout.seed)
+    extra_trees, importances = fit_extra_trees(x, y, class_count, weights, layout.seed)
+    period_means = layout.compute_period_means()
+    centred = x - period_means[layout.periods[layout.is_fitted]]
+
+    state = {"period_means": period_means, "importances": importances}
+    predictor = ClassPredictor(vars(layout.grid) | state | {"temperature": torch.ones(())})
+    predictor.candidates["teacher"] = teacher
+    predictor.candidates["linear"] = LinearModel(teacher.state_dict())
+    predictor.candidates["centred_linear"] = fit_linear_model(centred, y, class_count, weights)
+    predictor.candidates["extra_trees"] = extra_trees
+    return predictor
 
 
 def compute_brier_scores(fitted: Rows, weights: Tensor, held_out: Rows) -> Tensor:
@@ -180,40 +168,30 @@ def compute_brier_scores(fitted: Rows, weights: Tensor, held_out: Rows) -> Tenso
 
 
 def compute_prior_weights(class_count: int, evidence: GateEvidence) -> dict[str, float]:
-    """Return each candidate's weight before any late label."""
-    weights = dict.fromkeys(ClassPredictor.candidate_types, 0.0)
+    """Return each candidate's weight before any late label. An omitted one has none."""
     if evidence.has_label_shift:  # it misleads centring, and only the teacher is rescaled for it
-        return weights | {"teacher": 1.0}
+        return {"teacher": 1.0}
     # Boosting divides its rows and its trees among the classes, and extra trees do not.
     tree_weight = min((class_count - 2) / (class_count + 8), 0.4)
     shares = {"teacher": 0.8 - tree_weight, "extra_trees": tree_weight, "centred_linear": 0.2}
     student_weight = 0.85 if evidence.is_accepted else 0.0
-    weights |= {name: (1 - student_weight) * share for name, share in shares.items()}
+    weights = {name: (1 - student_weight) * share for name, share in shares.items()}
     return weights | {"self_training": student_weight}
 
 
 def add_self_training(predictor: Predictor, layout: Layout) -> GateEvidence:
     """Add the student as a candidate, if the gate accepts it or labels can test it."""
-    rows = layout.rows
+    rows, seed = layout.rows, layout.seed
+    y, teacher = rows.y.where(layout.is_source, -1), predictor.candidates["teacher"]
+    has_late_labels = len(layout.late_rows) > 0
     labels = generate_pseudo_labels(
-        rows.x,
-        rows.y.where(layout.is_source, -1),
-        rows.domains,
-        predictor.candidates["teacher"],
-        layout.domain_ranks,
-        layout.seed,
-        has_late_labels=len(layout.late_rows) > 0,
+        rows.x, y, rows.domains, teacher, layout.domain_ranks, seed, has_late_labels
     )
     if labels.are_self_trained:
-        source = rows.select(layout.is_source)
+        source, indices = rows.select(layout.is_source), labels.row_indices
+        source_x = predictor.append_positions(source.x, layout.cells[layout.is_source])
+        target_x = predictor.append_positions(rows.x[indices], layout.cells[indices])
         predictor.candidates["self_training"] = fit_student(
-            predictor.append_positions(source.x, layout.cells[layout.is_source]),
-            source.y,
-            source.normalize_weights(),
-            predictor.append_positions(
-                rows.x[labels.row_indices], layout.cells[labels.row_indices]
-            ),
-            labels.probabilities,
-            layout.seed,
+            source_x, source.y, source.normalize_weights(), target_x, labels.probabilities, seed
         )
     return labels.evidence

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import State, select_state
+from .base import State, select_state, shuffle_indices
 from .linear import (
     LinearModel,
     compress_if_sparse,
@@ -65,8 +65,6 @@ def fit_ensemble(
         weights: (N,), with a mean of about 1 over the labelled rows. None weights them equally.
         seed: seeds the folds and the trees.
     """
-    from sklearn.feature_selection import chi2
-
     if weights is None:
         weights = torch.ones(len(y))
     if (y < 0).any():
@@ -89,7 +87,7 @@ def fit_ensemble(
             )
             scores[is_held_out] = F.linear(x[is_held_out], model.weight, model.bias)
         weights = weights * (y.bincount()[y] > 1)  # a one-row class has no out-of-fold score
-        columns = find_splittable_columns(x, y, chi2)
+        columns = find_splittable_columns(x, y)
         stacked = torch.cat([x[:, columns], scores], 1)
         trees = convert_trees(fit_boosted_trees(stacked.numpy(), y.numpy(), weights.numpy(), seed))
         state |= trees.state_dict(prefix="trees.") | {"tree_columns": columns}
@@ -98,7 +96,7 @@ def fit_ensemble(
 
 def split_folds(y: Tensor, seed: int) -> list[Tensor]:
     """Return a mask of each stratified fold. The row of a one-row class is never held out."""
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    order = shuffle_indices(len(y), seed)
     folds = compute_group_ranks(y[order])[order.argsort()] % FOLD_COUNT
     can_hold_out = y.bincount()[y] > 1
     return [(folds == fold) & can_hold_out for fold in range(FOLD_COUNT)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .base import Rows
+from .base import Rows, shuffle_indices
 from .predictor import find_cells
 from .steps import rank_domains
 
@@ -55,7 +55,7 @@ class Layout:
 
     def sort_rows(self, mask: Tensor) -> Tensor:
         """Return the indices of the rows in `mask` in attribute order, with ties shuffled."""
-        order = torch.randperm(len(mask), generator=torch.Generator().manual_seed(self.seed))
+        order = shuffle_indices(len(mask), self.seed)
         order = order[mask[order]]
         return order[self.attribute[order].argsort(stable=True)]
 
@@ -135,5 +135,4 @@ def select_late_rows(
     if len(y[is_labelled & ~is_late].unique()) < 2:
         is_late[:] = False
     rows = is_late.nonzero()[:, 0]
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    return rows[order[:max_count]], is_labelled & ~is_late
+    return rows[shuffle_indices(len(rows), seed)[:max_count]], is_labelled & ~is_late

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Rows, State
+from .base import Rows, State, shuffle_indices
 from .classification import ClassPredictor, ClassTarget
 from .layout import Layout
 from .predictor import Predictor
@@ -104,23 +104,15 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     predictor.set_candidate_weights(prior.lerp(weights, strength))
     p = predictions @ predictor.candidate_weights
 
-    generator = torch.Generator().manual_seed(layout.seed)
-    sample = torch.randperm(len(layout.cells), generator=generator)[:SCALE_SAMPLE_SIZE]
+    sample = shuffle_indices(len(layout.cells), layout.seed)[:SCALE_SAMPLE_SIZE]
     sample_x = layout.rows.x[sample]
     sample_p = predictor.predict_stack(sample_x, layout.cells[sample])
     frequencies = draw_frequencies(
         sample_x, sample_p, predictor.importances, predictor.feature_length_scale, layout.seed
     )
+    positions = layout.grid.positions
     predictor.residual, leave_one_out = fit_residual_model(
-        late.x,
-        p,
-        targets,
-        row_weights,
-        cells,
-        layout.grid.positions,
-        frequencies,
-        strength,
-        error_unit,
+        late.x, p, targets, row_weights, cells, positions, frequencies, strength, error_unit
     )
     predictor.residual.offsets += offset
     source_fractions = layout.cells.bincount(layout.is_source.float()) / layout.cells.bincount()
@@ -171,13 +163,8 @@ def add_local_teacher(predictor: Predictor, layout: Layout, target: Target) -> N
     labelled = layout.rows.select(is_labelled)
     labelled_counts = periods.bincount(is_labelled.float())
     weights = (periods.bincount() / labelled_counts)[periods[is_labelled]]
-    predictor.local = target.fit_local_teacher(
-        predictor,
-        labelled,
-        layout.cells[is_labelled],
-        labelled.normalize_weights(weights),
-        layout.seed,
-    )
+    weights, cells = labelled.normalize_weights(weights), layout.cells[is_labelled]
+    predictor.local = target.fit_local_teacher(predictor, labelled, cells, weights, layout.seed)
     counts = labelled_counts[layout.grid.periods]
     counts[-1] = (periods[layout.late_rows] == layout.grid.periods[-1]).sum()
     shares = counts / (counts + HALF_SHARE_LOCAL_ROWS)

@@ -7,7 +7,7 @@ Shapes: N counts rows, D columns and K outputs.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,12 +17,6 @@ from .base import FittedModule, State, select_state
 from .residual import ResidualModel
 
 MIN_CANDIDATE_WEIGHT = 0.02  # a candidate with less is not worth its time in prediction
-
-
-class ErrorModel(NamedTuple):
-    offset: Tensor  # (K,): the part of the errors that is corrected first, in all rows alike
-    unit: float  # of the squared errors
-    weights: Tensor  # (N,), with a mean of about 1: inversely proportional to the noise variance
 
 
 class Predictor(FittedModule, ABC):
@@ -119,13 +113,13 @@ class Predictor(FittedModule, ABC):
             if weight
         )
 
-    @abstractmethod
     def apply_activation(self, outputs: Tensor) -> Tensor:
         """Return the probabilities or the numbers (N, K) that a model's `outputs` stand for."""
+        return outputs
 
-    @abstractmethod
     def apply_correction(self, p: Tensor, correction: Tensor) -> Tensor:
         """Return the predictions p (N, K) with the residual model's `correction`."""
+        return p + correction
 
     def apply_calibration(self, p: Tensor) -> Tensor:
         return p
@@ -133,9 +127,13 @@ class Predictor(FittedModule, ABC):
     def fit_calibration(self, p: Tensor, y: Tensor, weights: Tensor, strength: float) -> None:
         """Move the calibration by `strength` towards the best for out-of-sample predictions p."""
 
-    @abstractmethod
-    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
-        """Describe the stack's `errors` (N, K) in rows with sample `weights` (N,)."""
+    def model_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float, Tensor]:
+        """Describe the stack's `errors` (N, K) in rows with sample `weights` (N,).
+
+        Return the offset (K,) that is corrected first in all rows alike, the unit of the squared
+        errors, and weights (N,) that are inversely proportional to the noise variance.
+        """
+        return errors.new_zeros(errors.shape[1]), 1.0, weights
 
     @abstractmethod
     def convert_to_outputs(self, p: Tensor) -> Tensor:

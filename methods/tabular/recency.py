@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .base import Rows
+from .base import Rows, shuffle_indices
 
 MAX_WEIGHT_RATIO = 64  # between the labelled rows nearest to the target and the furthest
 GRID_SIZE = 129  # quantiles are rounded to this many levels
@@ -33,15 +33,14 @@ def fit_recency_weights(
         compute_losses: validates the weights.
         seed: seeds the sample for validation.
     """
-    order = torch.randperm(len(attribute), generator=torch.Generator().manual_seed(seed))
     proximity = compute_proximity(attribute, target_attribute)
-    sample = order[:MAX_VALIDATION_ROWS]
+    sample = shuffle_indices(len(attribute), seed)[:MAX_VALIDATION_ROWS]
     return proximity ** validate_weights(rows.select(sample), proximity[sample], compute_losses)
 
 
 def preserve_class_proportions(weights: Tensor, y: Tensor, attribute: Tensor, seed: int) -> Tensor:
     """Where rows are grouped by class, their order says nothing about future class proportions."""
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    order = shuffle_indices(len(y), seed)
     sorted_y = y[order[attribute[order].argsort(stable=True)]]
     class_means = y.bincount(weights) / y.bincount().clamp(min=1)
     return weights / class_means[y] ** compute_grouping(sorted_y)

@@ -7,17 +7,16 @@ Shapes: N counts rows, D columns, J candidates and C cells.
 """
 
 from dataclasses import dataclass, replace
-from types import MappingProxyType
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .base import FittedModule, Rows, State, select_state
+from .base import FittedModule, Rows, State, select_state, shuffle_indices
 from .layout import Layout
 from .linear import RidgeModel, fit_ridge
-from .predictor import ErrorModel, Predictor
+from .predictor import Predictor
 from .recency import fit_recency_weights
 from .trees import (
     MAX_BIN_COUNT,
@@ -44,55 +43,31 @@ VALIDATION_TREE_COUNT = 5
 OUTLIER_FACTOR = 5
 
 
-class RidgeForest(RidgeModel):
-    """Extra trees that get the ridge model's prediction as their last column."""
+class RidgeWithTrees(RidgeModel):
+    """Extra trees or boosted trees that get the ridge model's prediction as their last column."""
 
-    tree_type: ClassVar[type[FittedModule]] = RegressionTrees
     linear_share: Tensor  # (): 1 if the trees predict that model's residuals, and 0 if the labels
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self.trees = self.tree_type(select_state(state, "trees"))
+        tree_type = BoostedTrees if "trees.left_masks" in state else RegressionTrees
+        self.trees = tree_type(select_state(state, "trees"))
 
     def forward(self, x: Tensor) -> Tensor:
         scores = super().forward(x)
         return self.linear_share * scores + self.trees(torch.cat([x, scores], 1))
 
 
-class BoostedRidge(RidgeForest):
-    """The same with boosted trees."""
-
-    tree_type = BoostedTrees
-
-
-def combine_states(linear: RidgeModel, linear_share: float, trees: FittedModule) -> State:
-    state = linear.state_dict() | trees.state_dict(prefix="trees.")
-    return state | {"linear_share": torch.tensor(linear_share)}
-
-
-def fit_boosted_ridge(
-    x: Tensor, y: Tensor, weights: Tensor, iteration_count: int, seed: int
-) -> BoostedRidge:
-    linear = fit_ridge(x, y, weights)
-    scores = linear(x)
-    trees = fit_boosted_regressor(
-        torch.cat([x, scores], 1), y - scores[:, 0], weights, iteration_count, seed
-    )
-    return BoostedRidge(combine_states(linear, 1.0, trees))
-
-
 class NumberPredictor(Predictor):
     """Its outputs are values (N, 1) in float64, in the target's unit."""
 
-    candidate_types = MappingProxyType(
-        {
-            "boosted_trees": BoostedTrees,
-            "linear": RidgeModel,
-            "linear_with_trees": RidgeForest,
-            "extra_trees": RidgeForest,
-        }
-    )
-    local_type = BoostedRidge
+    candidate_types: ClassVar = {
+        "boosted_trees": BoostedTrees,
+        "linear": RidgeModel,
+        "linear_with_trees": RidgeWithTrees,
+        "extra_trees": RidgeWithTrees,
+    }
+    local_type = RidgeWithTrees
     half_strength_count = 2
     feature_length_scale = 1.1
     metric_name = "RMSE"
@@ -104,20 +79,14 @@ class NumberPredictor(Predictor):
     def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
         return super().predict_local(local, x, cells) + self.local_offsets[cells, None]
 
-    def apply_activation(self, outputs: Tensor) -> Tensor:
-        return outputs
-
-    def apply_correction(self, p: Tensor, correction: Tensor) -> Tensor:
-        return p + correction
-
-    def model_errors(self, errors: Tensor, weights: Tensor) -> ErrorModel:
+    def model_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float, Tensor]:
         """A mean error that is large beside the spread is an offset. The tails weigh less."""
         mean = weights @ errors / len(errors)
         deviations = (errors - mean)[:, 0].abs() + LABEL_RESOLUTION
         variance = float(weights @ deviations.square()) / len(errors)
         offset = mean * mean.square() / (mean.square() + 4 * variance)
         tail_factors = (TAIL_FACTOR * deviations.mean() / deviations).clamp(max=1).square()
-        return ErrorModel(offset, ERROR_UNIT_FACTOR * variance, weights * tail_factors)
+        return offset, ERROR_UNIT_FACTOR * variance, weights * tail_factors
 
     def convert_to_outputs(self, p: Tensor) -> Tensor:
         return p.double() * self.target_scale + self.target_offset
@@ -194,9 +163,10 @@ class NumberTarget:
         inputs = predictor.append_positions(rows.x[order], cells[order])
         step = 1 / (MAX_BIN_COUNT - 1)  # a column with more levels would get far fewer bins
         inputs[:, -1] = (inputs[:, -1] / step).round() * step
-        return fit_boosted_ridge(
-            inputs, (y - offsets[cells])[order], weights[order], iteration_count, seed
-        )
+        y, weights = (y - offsets[cells])[order], weights[order]
+        linear, inputs, residuals = fit_ridge_stage(inputs, y, weights)
+        trees = fit_boosted_regressor(inputs, residuals, weights, iteration_count, seed)
+        return stack_trees(linear, 1.0, trees)
 
 
 def find_outliers(values: Tensor) -> Tensor:
@@ -211,14 +181,12 @@ def find_outliers(values: Tensor) -> Tensor:
     return deviations > limit
 
 
-def discard_late_outliers(
-    predictor: NumberPredictor, layout: Layout, typical_error: Tensor
-) -> None:
+def discard_late_outliers(predictor: Predictor, layout: Layout, typical_error: Tensor) -> None:
     """Discard the late labels whose errors are outliers. A shift of all of them is not one."""
     late = layout.rows.select(layout.late_rows)
     if len(late.y):
         p = predictor.predict_stack(late.x, layout.cells[layout.late_rows])
-        errors = (predictor.encode_labels(late.y) - p)[:, 0]
+        errors = (predictor.encode_labels(late.y, 1) - p)[:, 0]
         references = torch.stack([-typical_error, typical_error])  # in case there is only one label
         layout.discard_labels(layout.late_rows[find_outliers(torch.cat([references, errors]))[2:]])
 
@@ -249,8 +217,7 @@ def compute_forward_errors(source: Rows, seed: int) -> Tensor:
     row_count = len(source.y)
     if row_count < 2:
         return torch.ones(len(PRIOR_WEIGHTS))
-    sample = torch.randperm(row_count, generator=torch.Generator().manual_seed(seed))
-    sample = sample[:MAX_VALIDATION_ROWS].sort().values
+    sample = shuffle_indices(row_count, seed)[:MAX_VALIDATION_ROWS].sort().values
     early, late = map(source.select, sample.tensor_split([2 * len(sample) // 3]))
     candidates, _ = fit_regressors(
         early.x, early.y, early.normalize_weights(), VALIDATION_TREE_COUNT, seed
@@ -263,17 +230,26 @@ def fit_regressors(
     x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[dict[str, FittedModule], Tensor]:
     """Return the candidates and each column's importance (D,), for rows in attribute order."""
-    linear = fit_ridge(x, y, weights)
-    scores = linear(x)
-    inputs = torch.cat([x, scores], 1)
-    residual_trees, _ = fit_regression_trees(inputs, y - scores[:, 0], weights, tree_count, seed)
+    linear, inputs, residuals = fit_ridge_stage(x, y, weights)
+    residual_trees, _ = fit_regression_trees(inputs, residuals, weights, tree_count, seed)
     label_trees, importances = fit_regression_trees(inputs, y, weights, tree_count, seed + 1)
+    iteration_count = ITERATIONS_PER_TREE * tree_count
     candidates = {
-        "boosted_trees": fit_boosted_regressor(
-            x, y, weights, ITERATIONS_PER_TREE * tree_count, seed
-        ),
+        "boosted_trees": fit_boosted_regressor(x, y, weights, iteration_count, seed),
         "linear": linear,
-        "linear_with_trees": RidgeForest(combine_states(linear, 1.0, residual_trees)),
-        "extra_trees": RidgeForest(combine_states(linear, 0.0, label_trees)),
+        "linear_with_trees": stack_trees(linear, 1.0, residual_trees),
+        "extra_trees": stack_trees(linear, 0.0, label_trees),
     }
     return candidates, importances[:-1]
+
+
+def fit_ridge_stage(x: Tensor, y: Tensor, weights: Tensor) -> tuple[RidgeModel, Tensor, Tensor]:
+    """Return a ridge model, x with its prediction as the last column, and its residuals (N,)."""
+    linear = fit_ridge(x, y, weights)
+    scores = linear(x)
+    return linear, torch.cat([x, scores], 1), y - scores[:, 0]
+
+
+def stack_trees(linear: RidgeModel, linear_share: float, trees: FittedModule) -> RidgeWithTrees:
+    state = linear.state_dict() | trees.state_dict(prefix="trees.")
+    return RidgeWithTrees(state | {"linear_share": torch.tensor(linear_share)})

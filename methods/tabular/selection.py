@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .base import shuffle_indices
 from .residual import normalize_spread
 
 MAX_CLUSTER_COUNT = 500  # further rows are drawn at random
@@ -33,7 +34,7 @@ def select_rows(
         count: from 1 to N.
         seed: seeds the sample, the projection and k-means.
     """
-    order = torch.randperm(len(attribute), generator=torch.Generator().manual_seed(seed))
+    order = shuffle_indices(len(attribute), seed)
     sample = order[:MAX_SAMPLE_SIZE]
     cluster_count = min(count, MAX_CLUSTER_COUNT)
     central = sample[

@@ -7,6 +7,8 @@ unlabelled, and `domains` (N,) holds its domain index.
 import torch
 from torch import Tensor
 
+from .base import shuffle_indices
+
 MAX_LABELLED_ROWS = 2048
 MAX_UNLABELLED_ROWS = 5000
 MAX_STEP_ROWS = 400
@@ -16,7 +18,7 @@ MAX_COMPONENT_COUNT = 128
 
 def sample_rows(y: Tensor, domains: Tensor, seed: int) -> Tensor:
     """Return shuffled row indices that cover every class and every unlabelled domain."""
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    order = shuffle_indices(len(y), seed)
     labelled, unlabelled = order[y[order] >= 0], order[y[order] < 0]
     is_sampled = torch.arange(len(labelled)) < MAX_LABELLED_ROWS
     is_sampled |= compute_group_ranks(y[labelled]) < 2

@@ -3,8 +3,6 @@
 Shapes: N counts rows, D columns, K classes, T trees, L the leaves of one tree and V all nodes.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,13 +68,15 @@ def get_min_leaf_size(row_count: int) -> int:
     return min(max(row_count // 30, 3), 20)
 
 
-def find_splittable_columns(x: Tensor, y: Tensor, test: Callable[..., Any]) -> Tensor:
+def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
     """Return the indices of the columns of x (N, D) but the indicators that trees cannot use.
 
     A rare category cannot fill a leaf or, unless its labels y (N,) differ from the others', would
-    only cost time. The linear model still gets it, and the trees get that model's scores. `test` is
-    a scoring function of `sklearn.feature_selection`.
+    only cost time. The linear model still gets it, and the trees get that model's scores.
     """
+    from sklearn.feature_selection import chi2, f_regression
+
+    test = f_regression if y.is_floating_point() else chi2
     counts = np.count_nonzero(x.numpy(), axis=0)
     is_used = counts >= min(get_min_leaf_size(len(x)), counts.max())
     rare = np.flatnonzero(is_used & (counts < min(RARE_FRACTION * len(x), counts.max())))
@@ -103,9 +103,8 @@ def fit_boosted_regressor(
 ) -> BoostedTrees:
     """Return the trees for inputs (N, D), numbers (N,) and row weights (N,)."""
     from sklearn.ensemble import HistGradientBoostingRegressor
-    from sklearn.feature_selection import f_regression
 
-    columns = find_splittable_columns(x, y, f_regression)
+    columns = find_splittable_columns(x, y)
     learning_rate = LEARNING_RATE * (ITERATION_COUNT / iteration_count) ** 0.5
     model = HistGradientBoostingRegressor(max_iter=iteration_count, learning_rate=learning_rate)
     run_boosting(model, x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
@@ -244,86 +243,63 @@ def fit_extra_trees(
     x: Tensor, y: Tensor, class_count: int, weights: Tensor, seed: int
 ) -> tuple[ExtraTrees, Tensor]:
     """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
-    from sklearn.feature_selection import chi2
     from sklearn.tree import ExtraTreeClassifier
 
-    convert_leaves = partial(convert_class_leaves, class_count=class_count)
-    columns = find_splittable_columns(x, y, chi2)
-    estimator = ExtraTreeClassifier(min_samples_leaf=2, max_depth=MAX_DEPTH)
-    state, importances = fit_forest(
-        estimator, convert_leaves, x, columns, y, class_count, weights, FOREST_TREE_COUNT, seed
-    )
+    model = ExtraTreeClassifier(min_samples_leaf=2, max_depth=MAX_DEPTH)
+    state, importances = fit_forest(model, x, y, class_count, weights, FOREST_TREE_COUNT, seed)
     return ExtraTrees(state), importances
-
-
-def convert_class_leaves(classifier: Any, class_count: int) -> State:
-    probabilities = torch.zeros(classifier.tree_.node_count, class_count)
-    probabilities[:, classifier.classes_] = torch.tensor(classifier.tree_.value[:, 0]).float()
-    top = probabilities.topk(min(LEAF_CLASS_COUNT, class_count))
-    return {"leaf_classes": top.indices.short(), "leaf_probabilities": top.values}
 
 
 def fit_regression_trees(
     x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[RegressionTrees, Tensor]:
     """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
-    from sklearn.feature_selection import f_regression
     from sklearn.tree import ExtraTreeRegressor
 
-    def convert_leaves(regressor: Any) -> State:
-        return {"leaf_values": torch.tensor(regressor.tree_.value[:, 0, 0]).float()}
-
-    columns = find_splittable_columns(x, y, f_regression)
-    estimator = ExtraTreeRegressor(
-        min_samples_leaf=3,
-        max_depth=MAX_REGRESSION_DEPTH,
-        max_features=min(x.shape[1], MAX_SPLIT_COLUMNS),
-    )
-    state, importances = fit_forest(
-        estimator, convert_leaves, x, columns, y, 1, weights, tree_count, seed
-    )
+    model = ExtraTreeRegressor(min_samples_leaf=3, max_depth=MAX_REGRESSION_DEPTH)
+    model.set_params(max_features=min(x.shape[1], MAX_SPLIT_COLUMNS))
+    state, importances = fit_forest(model, x, y, 1, weights, tree_count, seed)
     return RegressionTrees(state), importances
 
 
 def fit_forest(
-    estimator: Any,
-    convert_leaves: Callable[[Any], State],
-    x: Tensor,
-    columns: Tensor,
-    y: Tensor,
-    output_count: int,
-    weights: Tensor,
-    tree_count: int,
-    seed: int,
+    model: Any, x: Tensor, y: Tensor, output_count: int, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[State, Tensor]:
-    """Fit scikit-learn's tree `estimator` repeatedly. Return the buffers and the importances."""
+    """Fit scikit-learn's tree `model` repeatedly. Return the buffers and the importances."""
     generator = np.random.default_rng(seed)
     sample_size = min(len(y), max(MAX_TREE_ROWS, 10 * output_count))
+    columns = find_splittable_columns(x, y)
     inputs = x.numpy().take(columns, 1)
     importances = torch.zeros(x.shape[1])
     parts = []
     node_count = depth = 0
     for _ in range(tree_count):
         rows = np.sort(generator.choice(len(y), sample_size, replace=False))
-        estimator.set_params(random_state=generator.integers(2**31))
-        estimator.fit(inputs[rows], y.numpy()[rows], weights.numpy()[rows], check_input=False)
-        parts.append(
-            {**convert_splits(estimator.tree_, columns, node_count), **convert_leaves(estimator)}
-        )
-        importances[columns] += torch.from_numpy(estimator.feature_importances_) / tree_count
-        node_count += estimator.tree_.node_count
-        depth = max(depth, estimator.get_depth())
+        model.set_params(random_state=generator.integers(2**31))
+        model.fit(inputs[rows], y.numpy()[rows], weights.numpy()[rows], check_input=False)
+        parts.append(convert_extra_tree(model, columns, node_count, output_count))
+        importances[columns] += torch.from_numpy(model.feature_importances_) / tree_count
+        node_count += model.tree_.node_count
+        depth = max(depth, model.get_depth())
     state = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return state | {"shape": torch.tensor([depth, output_count])}, importances
 
 
-def convert_splits(tree: Any, columns: Tensor, root: int) -> State:
+def convert_extra_tree(model: Any, columns: Tensor, root: int, output_count: int) -> State:
     """Return the buffers of one tree that was fitted on `columns`, with nodes from `root`."""
+    tree = model.tree_
     children = np.column_stack([tree.children_left, tree.children_right])
     children = np.where(children < 0, np.arange(tree.node_count)[:, None], children)
-    return {
+    splits = {
         "roots": torch.tensor([root], dtype=torch.int32),
         "columns": columns[tree.feature.clip(0)].int(),
         "thresholds": torch.from_numpy(round_down_to_float32(tree.threshold)),
         "children_indices": torch.from_numpy(root + children.ravel()).int(),
     }
+    values = torch.tensor(tree.value[:, 0]).float()
+    if not hasattr(model, "classes_"):
+        return splits | {"leaf_values": values[:, 0]}
+    probabilities = torch.zeros(tree.node_count, output_count)
+    probabilities[:, model.classes_] = values
+    top = probabilities.topk(min(LEAF_CLASS_COUNT, output_count))
+    return splits | {"leaf_classes": top.indices.short(), "leaf_probabilities": top.values}
