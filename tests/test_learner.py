@@ -204,7 +204,7 @@ def test_late_rows_are_the_few_labels_outside_the_source(is_labelled, expected_c
 
 def test_no_period_is_small_enough_to_reveal_a_row():
     grid = build_grid(torch.arange(100).double(), torch.arange(100))
-    assert grid.periods.bincount().tolist() == [30, 30, 40]
+    assert grid["periods"].bincount().tolist() == [30, 30, 40]
 
 
 def test_stacking_recovers_mixture_weights():

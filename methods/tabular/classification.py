@@ -22,7 +22,7 @@ from .predictor import Predictor
 from .pseudo_labels import GateEvidence, generate_pseudo_labels
 from .recency import fit_recency_weights, preserve_class_proportions
 from .rescaling import fit_rescaler
-from .student import Student, fit_student
+from .self_training import Student, fit_student
 from .trees import ExtraTrees, fit_extra_trees
 
 MIN_RETAINED_FRACTION = 0.05  # of a probability, after the residual model's correction
@@ -150,7 +150,7 @@ def fit_supervised_candidates(
     centred = x - period_means[layout.periods[layout.is_fitted]]
 
     state = {"period_means": period_means, "importances": importances}
-    predictor = ClassPredictor(vars(layout.grid) | state | {"temperature": torch.ones(())})
+    predictor = ClassPredictor({**layout.grid, **state, "temperature": torch.ones(())})
     predictor.candidates["teacher"] = teacher
     predictor.candidates["linear"] = LinearModel(teacher.state_dict())
     predictor.candidates["centred_linear"] = fit_linear_model(centred, y, class_count, weights)

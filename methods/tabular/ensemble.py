@@ -82,9 +82,8 @@ def fit_ensemble(
             is_fitted = ~is_held_out
             # With the same total weight, the penalty shrinks the scores as it does in `linear`.
             fold_weights = weights[is_fitted] / is_fitted.float().mean()
-            model = fit_linear_model(
-                matrix[is_fitted.numpy()], y[is_fitted], class_count, fold_weights
-            )
+            fold_x = matrix[is_fitted.numpy()]
+            model = fit_linear_model(fold_x, y[is_fitted], class_count, fold_weights)
             scores[is_held_out] = F.linear(x[is_held_out], model.weight, model.bias)
         weights = weights * (y.bincount()[y] > 1)  # a one-row class has no out-of-fold score
         columns = find_splittable_columns(x, y)

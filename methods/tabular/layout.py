@@ -1,29 +1,18 @@
 """Where the rows lie along the attribute: cells, periods, the source, and the late labels.
 
-Shapes: N counts rows and C cells.
+Shapes: N counts rows and D columns.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .base import Rows, shuffle_indices
+from .base import Rows, State, shuffle_indices
 from .predictor import find_cells
 from .steps import rank_domains
 
 MAX_CELL_COUNT = 256
 MIN_PERIOD_ROWS = 30
 MAX_LATE_ROWS = 400  # the residual model's cost is cubic in them
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The attribute's range, cut into equal-frequency cells, which are grouped into periods."""
-
-    edges: Tensor  # (C - 1,): the attribute values between the cells
-    positions: Tensor  # (C,): each cell's middle rank, from 0 to 1
-    periods: Tensor  # (C,): each cell's period, which is one domain or a few small ones
 
 
 class Layout:
@@ -42,8 +31,8 @@ class Layout:
             ordering = self.attribute = rows.attribute
         grid_values = self.attribute * rows.is_attribute_an_input
         self.grid = build_grid(grid_values, rows.domains, has_aligned_cells)
-        self.cells = find_cells(self.grid.edges, grid_values)
-        self.periods = self.grid.periods[self.cells]
+        self.cells = find_cells(self.grid["edges"], grid_values)
+        self.periods = self.grid["periods"][self.cells]
         self.late_rows, self.is_source = select_late_rows(ordering, rows.domains, strata, seed)
         self.is_fitted = self.is_labelled.index_fill(0, self.late_rows, False)  # by candidates
 
@@ -65,10 +54,11 @@ class Layout:
         return sums.index_add_(0, self.periods, self.rows.x) / self.periods.bincount()[:, None]
 
 
-def build_grid(attribute: Tensor, domains: Tensor, has_aligned_cells: bool = False) -> Grid:
-    """attribute: (N,) in float64; domains: (N,), each row's domain index.
+def build_grid(attribute: Tensor, domains: Tensor, has_aligned_cells: bool = False) -> State:
+    """Cut `attribute` (N,), in float64, into equal-frequency cells, and group them into periods.
 
-    With `has_aligned_cells`, a cell also ends wherever a domain does.
+    A period is one of the `domains` (N,), or a few small ones. With `has_aligned_cells`, a cell
+    also ends wherever a domain does. The result is the buffers of `Predictor` that describe cells.
     """
     values = attribute.unique()
     if len(values) > MAX_CELL_COUNT:
@@ -94,7 +84,7 @@ def build_grid(attribute: Tensor, domains: Tensor, has_aligned_cells: bool = Fal
         if cell_domains[cell] != cell_domains[cell - 1] and has_rows:
             periods[cell:] += 1
             start = cell
-    return Grid(edges, positions.float(), periods)
+    return {"edges": edges, "positions": positions.float(), "periods": periods}
 
 
 def find_source_range(attribute: Tensor, is_labelled: Tensor) -> Tensor:

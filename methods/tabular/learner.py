@@ -110,7 +110,7 @@ def adapt_to_late_rows(predictor: Predictor, layout: Layout) -> str:
     frequencies = draw_frequencies(
         sample_x, sample_p, predictor.importances, predictor.feature_length_scale, layout.seed
     )
-    positions = layout.grid.positions
+    positions = predictor.positions
     predictor.residual, leave_one_out = fit_residual_model(
         late.x, p, targets, row_weights, cells, positions, frequencies, strength, error_unit
     )
@@ -165,7 +165,7 @@ def add_local_teacher(predictor: Predictor, layout: Layout, target: Target) -> N
     weights = (periods.bincount() / labelled_counts)[periods[is_labelled]]
     weights, cells = labelled.normalize_weights(weights), layout.cells[is_labelled]
     predictor.local = target.fit_local_teacher(predictor, labelled, cells, weights, layout.seed)
-    counts = labelled_counts[layout.grid.periods]
-    counts[-1] = (periods[layout.late_rows] == layout.grid.periods[-1]).sum()
+    counts = labelled_counts[predictor.periods]
+    counts[-1] = (periods[layout.late_rows] == predictor.periods[-1]).sum()
     shares = counts / (counts + HALF_SHARE_LOCAL_ROWS)
     predictor.register_buffer("local_shares", shares.clamp(max=MAX_LOCAL_SHARE))

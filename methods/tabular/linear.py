@@ -60,13 +60,9 @@ def fit_linear_model(x: Any, y: Tensor, class_count: int, weights: Tensor) -> Li
         regression.fit(x.numpy() if isinstance(x, Tensor) else x, y.numpy(), weights.numpy())
     class_columns = torch.full((class_count,), -1)
     class_columns[regression.classes_] = torch.arange(len(regression.classes_))
-    return LinearModel(
-        {
-            "weight": torch.tensor(regression.coef_, dtype=torch.float32).contiguous(),
-            "bias": torch.tensor(regression.intercept_, dtype=torch.float32),
-            "class_columns": class_columns,
-        }
-    )
+    weight = torch.tensor(regression.coef_, dtype=torch.float32).contiguous()
+    bias = torch.tensor(regression.intercept_, dtype=torch.float32)
+    return LinearModel({"weight": weight, "bias": bias, "class_columns": class_columns})
 
 
 def compress_if_sparse(x: Tensor) -> Any:

@@ -42,8 +42,11 @@ def preserve_class_proportions(weights: Tensor, y: Tensor, attribute: Tensor, se
     """Where rows are grouped by class, their order says nothing about future class proportions."""
     order = shuffle_indices(len(y), seed)
     sorted_y = y[order[attribute[order].argsort(stable=True)]]
+    chance = (y.bincount() / len(y)).square().sum()
+    agreement = (sorted_y[1:] == sorted_y[:-1]).float().mean()
+    kappa = ((agreement - chance) / (1 - chance)).clamp(0, 1)  # Cohen's, between adjacent labels
     class_means = y.bincount(weights) / y.bincount().clamp(min=1)
-    return weights / class_means[y] ** compute_grouping(sorted_y)
+    return weights / class_means[y] ** float(kappa**6)  # the exponent is small unless runs are long
 
 
 def compute_proximity(attribute: Tensor, target_attribute: Tensor) -> Tensor:
@@ -81,13 +84,3 @@ def validate_weights(rows: Rows, weights: Tensor, compute_losses: LossFunction) 
     gains *= held_out.normalize_weights()
     t_statistic = gains.mean() * len(gains) ** 0.5 / gains.std().clamp(min=1e-6)
     return float(torch.special.ndtr(t_statistic / 2 + 1))
-
-
-def compute_grouping(sorted_y: Tensor) -> float:
-    """Return 1 if the labels are grouped by class, and about 0 unless their runs are long.
-
-    It is a power of Cohen's kappa between adjacent labels.
-    """
-    chance = (sorted_y.bincount() / len(sorted_y)).square().sum()
-    agreement = (sorted_y[1:] == sorted_y[:-1]).float().mean()
-    return float(((agreement - chance) / (1 - chance)).clamp(0, 1) ** 6)

@@ -125,7 +125,7 @@ class NumberTarget:
         indices = layout.is_fitted.nonzero()[:, 0]
         layout.discard_labels(indices[find_outliers(y[indices])])
         scaling = fit_label_scaling(y[layout.is_fitted], y[layout.is_labelled])
-        predictor = NumberPredictor({**vars(layout.grid), **scaling})
+        predictor = NumberPredictor({**layout.grid, **scaling})
 
         indices = layout.sort_rows(layout.is_fitted)
         source = replace(layout.rows.select(indices), y=predictor.encode_labels(y[indices])[:, 0])

@@ -37,9 +37,8 @@ def select_rows(
     order = shuffle_indices(len(attribute), seed)
     sample = order[:MAX_SAMPLE_SIZE]
     cluster_count = min(count, MAX_CLUSTER_COUNT)
-    central = sample[
-        find_central_rows(*describe_rows(sample), attribute[sample], cluster_count, seed)
-    ]
+    x, p, uncertainty = describe_rows(sample)
+    central = sample[find_central_rows(x, p, uncertainty, attribute[sample], cluster_count, seed)]
     others = order[~torch.isin(order, central)]
     return torch.cat([central, others[: count - cluster_count]]).sort().values
 

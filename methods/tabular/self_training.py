@@ -1,18 +1,21 @@
-"""Gradual self-training (Kumar et al., 2020) with linear discriminants, and reverse validation.
+"""Gradual self-training (Kumar et al., 2020) with linear discriminants, and its student.
 
 Labels propagate outwards from the labelled steps, one step at a time. A step is a domain, or a few
 adjacent ones. Thousands of discriminants are fitted on soft labels, which scikit-learn's cannot
 take, so they are computed from additive moments, batched over leading dimensions.
 
-Shapes: N counts rows, D columns, K classes and C candidate labellings. Labels q are weights (N, K);
-a row of zeros is ignored.
+Shapes: N and M count rows, D columns, K classes and C candidate labellings. Labels q are weights
+(N, K); a row of zeros is ignored.
 """
 
 import random
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .base import FittedModule
 
 HYPERPARAMETER_GRID = (  # each candidate draws one value from each line
     (1e-4, 3e-4, 1e-3, 0.03),  # the ridge
@@ -27,6 +30,15 @@ REFIT_COUNT = 4
 FINAL_FRACTION = 0.95  # of rows, in the last refit
 DECAY_RATES = 0.4, 0.6, 0.8  # one pass for each; an earlier step's weight falls by it per step
 MAX_SOURCE_AGE = 3  # a labelled step's weight stops decaying after this many steps
+
+HIDDEN_WIDTHS = 256, 128  # of the student
+STUDENT_STEP_COUNT = 250
+BATCH_SIZE = 128  # of the labelled rows, and of the pseudo-labelled rows
+LEARNING_RATE = 1e-2
+NOISE_STD = 0.3  # added to the inputs in training
+POSITION_SCALE = 3.0
+# A row with no attribute value is predicted at position 1, so some other rows train there too.
+LATEST_FRACTION = 0.1
 
 
 def run_self_training(xs: list[Tensor], source_qs: dict[int, Tensor], seed: int) -> list[Tensor]:
@@ -171,3 +183,49 @@ def compute_logits(moments: Tensor, x: Tensor, ridge: float | Tensor) -> Tensor:
 def to_one_hot(scores: Tensor) -> Tensor:
     """Put all weight on each row's highest score.   (N, K) -> (N, K)"""
     return torch.zeros_like(scores).scatter(-1, scores.max(-1, keepdim=True).indices, 1)
+
+
+class Student(FittedModule):
+    """An MLP that generalises the pseudo-labels: finite float32 inputs (N, D) -> logits (N, K).
+
+    Its last input is the attribute's position, from 0 to 1. Layer i has weight_i and bias_i.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.cat([x[:, :-1], POSITION_SCALE * x[:, -1:]], 1)
+        for layer in range(len(HIDDEN_WIDTHS) + 1):
+            weight, bias = getattr(self, f"weight_{layer}"), getattr(self, f"bias_{layer}")
+            x = F.linear(x.relu() if layer else x, weight, bias)
+        return x
+
+
+@torch.enable_grad()
+def fit_student(
+    x: Tensor, y: Tensor, weights: Tensor, target_x: Tensor, target_q: Tensor, seed: int
+) -> Student:
+    """Train equally on x (N, D) with classes and weights (N,), and on soft labels (M, K)."""
+    generator = torch.Generator().manual_seed(seed)
+    class_count = target_q.shape[1]
+    state = {}
+    widths = x.shape[1], *HIDDEN_WIDTHS, class_count
+    for layer, (in_width, out_width) in enumerate(pairwise(widths)):
+        weight = torch.randn(out_width, in_width, generator=generator) / (3 * in_width) ** 0.5
+        state[f"weight_{layer}"] = weight.requires_grad_()
+        state[f"bias_{layer}"] = torch.zeros(out_width, requires_grad=True)
+    student = Student(state)
+
+    optimizer = torch.optim.AdamW(state.values(), weight_decay=0.1, fused=True)
+    for step in range(STUDENT_STEP_COUNT):
+        schedule = min((step + 1) / 10, 1 - step / STUDENT_STEP_COUNT)
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * schedule
+        rows = torch.randint(len(x), (BATCH_SIZE,), generator=generator)
+        target_rows = torch.randint(len(target_x), (BATCH_SIZE,), generator=generator)
+        batch = torch.cat([x[rows], target_x[target_rows]])
+        batch[:, :-1] += NOISE_STD * torch.randn(len(batch), x.shape[1] - 1, generator=generator)
+        batch[torch.rand(len(batch), generator=generator) < LATEST_FRACTION, -1] = 1
+        q = torch.cat([F.one_hot(y[rows], class_count), target_q[target_rows]])
+        optimizer.zero_grad()
+        losses = F.cross_entropy(student(batch), q, label_smoothing=0.05, reduction="none")
+        (losses * F.pad(weights[rows], (0, BATCH_SIZE), value=1)).mean().backward()
+        optimizer.step()
+    return Student(student.state_dict())
