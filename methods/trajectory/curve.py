@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import flow, photometric, registration
+from . import flow, photometric
 
 # The coordinates of a point that each transform uses. The names appear in results and checkpoints.
 TRANSFORM_COLUMNS = {"warp": [0], "blur": [1], "noise": [2], "lighting": [3, 4, 5, 6, 7, 8]}
@@ -89,10 +89,10 @@ class Curve(nn.Module):
         groups = [[0], [1], *self.group_probes(domain_images)]
         group_images = (torch.cat([domain_images[d] for d in group]) for group in groups)
         source_x, *target_xs = (x[torch.randperm(len(x))] for x in group_images)
-        fitted_flow = registration.estimate_flow(source_x, target_xs)
+        fitted_flow = flow.estimate_flow(source_x, target_xs)
 
         source_sample = source_x[: max(64, 2048 // len(target_xs))]
-        target_groups = registration.show_progress(groups[1:])
+        target_groups = flow.show_progress(groups[1:])
         for group, x, time in zip(target_groups, target_xs, fitted_flow.times, strict=True):
             group_flow = fitted_flow._replace(times=time[None])
             warped = flow.warp_images(source_sample, group_flow, "bicubic")[0]
