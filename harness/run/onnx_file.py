@@ -8,16 +8,18 @@ from typing import Any
 
 import onnx
 import onnxruntime
+import onnxscript
 import torch
-from onnx import helper
+from onnx import TensorProto, helper
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from .onnx_operators import TRANSLATIONS, op
 from .onnx_trees import fill_tree_operators, insert_tree_operators
 
 CHUNK_SIZE = 512  # samples
 CHECK_TOLERANCE = 0.01  # it allows for a resized pixel that rounds to the next 8-bit value
+
+op: Any = onnxscript.opset18  # its annotations reject traced values and Python numbers
 
 
 def serialize_onnx(
@@ -46,12 +48,16 @@ def convert_network(
 ) -> onnx.ModelProto:
     """Return `network` in ONNX. Its trees no longer run in torch afterwards."""
     trees = insert_tree_operators(network)
+    translations: Any = {  # the exporter rounds the first differently, and lacks the second
+        torch.ops.aten.lerp.Tensor: translate_lerp,
+        torch.ops.aten.searchsorted.Tensor: translate_searchsorted,
+    }
     program: Any = torch.onnx.export(
         torch.export.export(network, (example,), dynamic_shapes=(dynamic_axes,)),
         input_names=["chunk"],
         output_names=["chunk_output"],
         opset_version=op.version,
-        custom_translation_table=TRANSLATIONS,
+        custom_translation_table=translations,
         verbose=False,
     )
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
@@ -93,3 +99,30 @@ def report_root_cause() -> Iterator[None]:
         ) from error
     finally:
         logging.disable(logging.NOTSET)
+
+
+def translate_searchsorted(sorted_sequence: Any, self: Any) -> Any:
+    """A binary search on the last axis, whose memory does not grow with the sequence's length."""
+    length = sorted_sequence.shape[-1]
+    counts = op.Expand(op.Constant(value_int=0), op.Shape(self))
+    while length:
+        step = (length + 1) // 2
+        pivots = op.GatherElements(sorted_sequence, op.Add(counts, step - 1), axis=-1)
+        is_greater = op.Cast(op.Less(pivots, self), to=TensorProto.INT64)
+        counts = op.Add(counts, op.Mul(is_greater, step))
+        length -= step
+    return counts
+
+
+def translate_lerp(self: Any, end: Any, weight: Any) -> Any:
+    """Round once, as torch's fused multiply-add does, so that trees get identical inputs."""
+    is_small = op.Less(weight, 0.5)
+    base, factor, difference = (
+        op.Cast(value, to=TensorProto.DOUBLE)
+        for value in (
+            op.Where(is_small, self, end),
+            op.Where(is_small, weight, op.Sub(weight, 1.0)),
+            op.Sub(end, self),
+        )
+    )
+    return op.CastLike(op.Add(base, op.Mul(factor, difference)), self)
