@@ -86,23 +86,19 @@ def split_times(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Return the texts without their times, and the times and UTC offsets in microseconds."""
     texts = pc.replace_substring_regex(texts, r"^(\d{8})t?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4")
     texts = pc.replace_substring_regex(texts, r"(^| )(\d\d?) ?([ap]m)\b", r"\1\2:00\3")
-    parts = pc.extract_regex(texts, "(?s)" + TIME_PARTS)
-
-    def get_part(name: str) -> pa.Array:
-        return pc.struct_field(parts, name)
+    matches = pc.extract_regex(texts, "(?s)" + TIME_PARTS)
+    parts = {field.name: pc.struct_field(matches, field.name) for field in matches.type}
 
     def get_number(name: str) -> np.ndarray:
-        return convert_to_floats(
-            pc.utf8_lpad(pc.replace_substring(get_part(name), ",", "."), 1, "0")
-        )
+        return convert_to_floats(pc.utf8_lpad(pc.replace_substring(parts[name], ",", "."), 1, "0"))
 
     hours = get_number("hour")
-    hours = np.where(match_pattern(get_part("meridiem"), "a|p"), hours % 12, hours)
-    hours = hours + 12 * match_pattern(get_part("meridiem"), "p")
+    hours = np.where(match_pattern(parts["meridiem"], "a|p"), hours % 12, hours)
+    hours = hours + 12 * match_pattern(parts["meridiem"], "p")
     seconds = 3600 * hours + 60 * get_number("minute") + get_number("second")
     offsets = 3600 * get_number("offset_hour") + 60 * get_number("offset_minute")
-    offsets = np.where(match_pattern(get_part("offset_sign"), "-"), -offsets, offsets)
-    date_texts = pc.binary_join_element_wise(get_part("before"), get_part("after"), " ")
+    offsets = np.where(match_pattern(parts["offset_sign"], "-"), -offsets, offsets)
+    date_texts = pc.binary_join_element_wise(parts["before"], parts["after"], " ")
     return date_texts, (1e6 * seconds).round(), 1e6 * offsets
 
 

@@ -33,6 +33,8 @@ DIGIT_PATTERNS = {  # by decimal mark
 DECIMAL_POINT = re.compile(r"\.(\d{0,2}|\d{4,})( |$)|\b(0|\d{4,})\.|\d[eE]")
 COMMON_MARKERS = MISSING_MARKERS | {marker.upper() for marker in MISSING_MARKERS} | {"None"}
 
+ValuesByMark = dict[str, np.ndarray]  # the cells (N,) under each decimal mark; NaN if invalid
+
 
 class Numbers(NamedTuple):
     """A parsed numeric column."""
@@ -66,9 +68,8 @@ def parse_numbers(
     texts = pc.replace_substring_regex(texts, "^(true|yes)$", "1")
     texts = pc.replace_substring_regex(texts, "^(false|no)$", "0")
     parts = split_numbers(texts)
-    values_by_mark = {mark: parse_digits(parts["digits"], mark) for mark in ".,"}
-    is_present = np.asarray(texts.is_valid())
-    is_invalid = is_present & np.isnan(values_by_mark["."]) & np.isnan(values_by_mark[","])
+    values_by_mark = parse_digits(parts["digits"])
+    is_invalid = np.asarray(texts.is_valid()) & np.isnan(list(values_by_mark.values())).all(0)
     if is_invalid.any():
         column.raise_cell_error(is_invalid, "but expected a number; correct or empty that cell")
 
@@ -76,12 +77,12 @@ def parse_numbers(
     unit = find_unit(column, parts)
     divisors = np.where(match_pattern(signs, "[-(]"), -1, 1) * (100 if unit == "%" else 1)
     values_by_mark = {mark: values / divisors for mark, values in values_by_mark.items()}
-    mark = find_decimal_mark(column, values_by_mark, is_present)
+    mark = find_decimal_mark(column, values_by_mark)
     if stored_mark or value_range:
         stored_mark = stored_mark or mark or "."
         values = apply_stored_mark(column, values_by_mark, stored_mark, mark, value_range)
         return Numbers(values, unit, stored_mark)
-    check_ambiguity(column, values_by_mark, is_present)
+    check_ambiguity(column, values_by_mark)
     return Numbers(values_by_mark[mark or "."], unit, mark or ".")
 
 
@@ -105,9 +106,8 @@ def cast_texts(texts: pa.Array) -> np.ndarray | None:
         return convert_to_floats(texts.cast(pa.int64()))
     with suppress(pa.ArrowInvalid):
         head.cast(pa.float64())
-        if DECIMAL_POINT.search(" ".join(head.drop_null().to_pylist())):
-            return convert_to_floats(texts)
-        if match_pattern(texts, DECIMAL_POINT.pattern).any():
+        head_has_point = DECIMAL_POINT.search(" ".join(head.drop_null().to_pylist()))
+        if head_has_point or match_pattern(texts, DECIMAL_POINT.pattern).any():
             return convert_to_floats(texts)
     return None
 
@@ -118,12 +118,20 @@ def split_numbers(texts: pa.Array) -> dict[str, pa.Array]:
     return {field.name: pc.struct_field(parts, field.name) for field in parts.type}
 
 
-def parse_digits(digits: pa.Array, decimal_mark: str) -> np.ndarray:
-    """Return the values under `decimal_mark`, with NaN where the digits do not fit it."""
+def parse_digits(digits: pa.Array) -> ValuesByMark:
     digits = pc.replace_substring_regex(digits, "[ '\u2019]", "")
-    digits = pc.if_else(match_pattern(digits, DIGIT_PATTERNS[decimal_mark]), digits, None)
-    digits = pc.replace_substring(digits, "," if decimal_mark == "." else ".", "")
-    return convert_to_floats(pc.replace_substring(digits, ",", "."))
+    values_by_mark = {}
+    for mark, separator in OTHER_MARK.items():
+        valid = pc.if_else(match_pattern(digits, DIGIT_PATTERNS[mark]), digits, None)
+        ungrouped = pc.replace_substring(valid, separator, "")
+        values_by_mark[mark] = convert_to_floats(pc.replace_substring(ungrouped, ",", "."))
+    return values_by_mark
+
+
+def find_required_marks(values_by_mark: ValuesByMark) -> dict[str, np.ndarray]:
+    """Return, for each decimal mark, a mask of the cells that only it parses."""
+    fits_point, fits_comma = (~np.isnan(values_by_mark[mark]) for mark in ".,")
+    return {".": fits_point & ~fits_comma, ",": fits_comma & ~fits_point}
 
 
 def find_unit(column: Column, parts: dict[str, pa.Array]) -> str:
@@ -143,25 +151,21 @@ def find_unit(column: Column, parts: dict[str, pa.Array]) -> str:
     return unit
 
 
-def find_decimal_mark(
-    column: Column, values_by_mark: dict[str, np.ndarray], is_present: np.ndarray
-) -> str | None:
+def find_decimal_mark(column: Column, values_by_mark: ValuesByMark) -> str | None:
     """Return the mark that a cell of `column` needs, or else the file's. Raise if cells differ."""
-    failures = {mark: np.isnan(values) & is_present for mark, values in values_by_mark.items()}
-    mark = min(".,", key=lambda mark: failures[mark].sum())
-    if failures[mark].any():
+    needs = find_required_marks(values_by_mark)
+    mark = max(needs, key=lambda mark: needs[mark].sum())
+    if needs[OTHER_MARK[mark]].any():
         reason = f"but other cells have the decimal mark {mark!r}; use one number format"
-        column.raise_cell_error(failures[mark], reason)
-    return mark if failures[OTHER_MARK[mark]].any() else column.decimal_mark
+        column.raise_cell_error(needs[OTHER_MARK[mark]], reason)
+    return mark if needs[mark].any() else column.decimal_mark
 
 
-def check_ambiguity(
-    column: Column, values_by_mark: dict[str, np.ndarray], is_present: np.ndarray
-) -> None:
+def check_ambiguity(column: Column, values_by_mark: ValuesByMark) -> None:
     """Raise if both marks parse every cell, and nothing shows which is meant, as in 1.639."""
-    points, commas = values_by_mark["."][is_present], values_by_mark[","][is_present]
-    is_ambiguous = points != commas
-    if np.isnan(points + commas).any() or not is_ambiguous.any():
+    points, commas = values_by_mark["."], values_by_mark[","]
+    is_ambiguous = ~np.isnan(points) & (points != commas)
+    if (np.isnan(points) != np.isnan(commas)).any() or not is_ambiguous.any():
         return
     separator = "." if abs(points[is_ambiguous][0]) < abs(commas[is_ambiguous][0]) else ","
     if column.decimal_mark == OTHER_MARK[separator]:  # so the separator groups thousands
@@ -170,12 +174,12 @@ def check_ambiguity(
     # other column, the two interpretations differ only in scale.
     has_integers = (np.isfinite(points) & (points != 0) & ~is_ambiguous).any()
     if has_integers or (column.decimal_mark or ".") != separator:
-        raise_ambiguity_error(column, values_by_mark, is_present)
+        raise_ambiguity_error(column, values_by_mark, is_ambiguous)
 
 
 def apply_stored_mark(
     column: Column,
-    values_by_mark: dict[str, np.ndarray],
+    values_by_mark: ValuesByMark,
     stored_mark: str,
     file_mark: str | None,
     value_range: Sequence[float] | None,
@@ -192,11 +196,10 @@ def apply_stored_mark(
         is_plausible = ~is_far_outside(others, *value_range) & (abs(others) < abs(values))
         has_other_mark |= is_implausible & is_plausible
     values = np.where(has_other_mark, others, values)
-    if (
-        file_mark
-        and (is_disputed := ~np.isnan(values) & (values != values_by_mark[file_mark])).any()
-    ):
-        raise_ambiguity_error(column, values_by_mark, is_disputed)
+    if file_mark:
+        is_disputed = ~np.isnan(values) & (values != values_by_mark[file_mark])
+        if is_disputed.any():
+            raise_ambiguity_error(column, values_by_mark, is_disputed)
     return values
 
 
@@ -206,9 +209,8 @@ def is_far_outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def raise_ambiguity_error(
-    column: Column, values_by_mark: dict[str, np.ndarray], is_candidate: np.ndarray
+    column: Column, values_by_mark: ValuesByMark, is_ambiguous: np.ndarray
 ) -> NoReturn:
-    is_ambiguous = is_candidate & (values_by_mark["."] != values_by_mark[","])
     point, comma = (values_by_mark[mark][is_ambiguous][0] for mark in ".,")
     reason = f"which could be {point:g} or {comma:g}; save it with another number format"
     column.raise_cell_error(is_ambiguous, reason)
@@ -217,9 +219,7 @@ def raise_ambiguity_error(
 def detect_decimal_mark(cells: Sequence[str]) -> str | None:
     """Return the mark that most of a file's `cells` need, or None if no cell needs either."""
     digits = split_numbers(clean_texts(pa.array(cells, pa.string())))["digits"]
-    fits_point = ~np.isnan(parse_digits(digits, "."))
-    fits_comma = ~np.isnan(parse_digits(digits, ","))
-    counts = {".": (fits_point & ~fits_comma).sum(), ",": (fits_comma & ~fits_point).sum()}
+    counts = {mark: mask.sum() for mark, mask in find_required_marks(parse_digits(digits)).items()}
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
 
@@ -229,8 +229,7 @@ def looks_numeric(column: Column) -> bool:
         return is_number_type(column.values.type)
     texts = clean_texts(column.sample_cells().values).drop_null()
     parts = split_numbers(texts)
-    digits = parts["digits"]
-    is_number = ~np.isnan(parse_digits(digits, ".")) | ~np.isnan(parse_digits(digits, ","))
+    is_number = ~np.isnan(list(parse_digits(parts["digits"]).values())).all(0)
     if is_number.all() and len(parts["unit"].unique()) == 1:
         return True
     return bool((is_number & ~match_pattern(texts, r"^\d+\pL")).sum() > len(texts) / 2)

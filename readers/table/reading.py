@@ -30,6 +30,8 @@ UNCACHED_FORMULA = (  # a formula that gives "" has the type "str" and an empty 
     rb"<f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>"
 )
 
+HeaderScorer = Callable[[Sequence[Any]], tuple[int, int]]
+
 
 def read_table(path: Path, expected_columns: Sequence[str]) -> Table:
     """Read the table at `path`, in the format that its suffix gives, or else as a CSV.
@@ -64,9 +66,7 @@ def wrap_errors(path: Path, verb: str = "read") -> Iterator[None]:
         raise ValueError(f"cannot {verb} {path}: {str(error).strip()}") from error
 
 
-def make_header_scorer(
-    expected_columns: Sequence[str],
-) -> Callable[[Sequence[Any]], tuple[int, int]]:
+def make_header_scorer(expected_columns: Sequence[str]) -> HeaderScorer:
     """Return a sort key that ranks rows as headers.
 
     The key counts a row's `expected_columns`, and then its cells that start with a letter.
@@ -265,31 +265,21 @@ def parse_records(
 
     names = [str(index) for index in range(column_count)]
     block_size = min(max(2**21, 2**13 * column_count), 2**25)  # a record must fit in a block
-
-    def read_records(use_threads: bool) -> pa.Table:
-        return arrow_csv.read_csv(
-            pa.BufferReader(contents),
-            arrow_csv.ReadOptions(
-                use_threads=use_threads, block_size=block_size, column_names=names
-            ),
-            arrow_csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=b'"' in contents,
-                ignore_empty_lines=False,
-                invalid_row_handler=None if use_threads else defer_record,
-            ),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
-        )
-
+    read_options = arrow_csv.ReadOptions(block_size=block_size, column_names=names)
+    parse_options = arrow_csv.ParseOptions(
+        delimiter=separator, newlines_in_values=b'"' in contents, ignore_empty_lines=False
+    )
+    types = dict.fromkeys(names, pa.string())
+    convert_options = arrow_csv.ConvertOptions(
+        column_types=types, null_values=[""], strings_can_be_null=True, check_utf8=False
+    )
+    options = read_options, parse_options, convert_options
     try:
-        records = read_records(use_threads=True)
+        records = arrow_csv.read_csv(pa.BufferReader(contents), *options)
     except pa.ArrowInvalid:  # only the serial parser numbers the ragged records
-        records = read_records(use_threads=False)
+        read_options.use_threads = False
+        parse_options.invalid_row_handler = defer_record
+        records = arrow_csv.read_csv(pa.BufferReader(contents), *options)
     if not ragged_texts:
         return records[skip_count:].columns
 
