@@ -19,7 +19,7 @@ from methods.tabular import (
     linear,
     restore_predictor,
 )
-from methods.tabular.trees import fit_boosted_regressor, fit_regression_trees
+from methods.tabular.trees import fit_boosted_regressor, fit_extra_trees
 from readers import vectors
 
 ROW_COUNT = 1000
@@ -240,7 +240,7 @@ def test_ridge_path_equals_scikit_learn(column_count):
 
 def test_regression_tree_equals_scikit_learn():
     rows = make_rows()
-    trees, _ = fit_regression_trees(rows.x, rows.y, torch.ones(ROW_COUNT), tree_count=1, seed=0)
+    trees, _ = fit_extra_trees(rows.x, rows.y, 1, torch.ones(ROW_COUNT), tree_count=1, seed=0)
     generator = np.random.default_rng(0)
     generator.choice(ROW_COUNT, ROW_COUNT, replace=False)  # the tree's sample of rows
     reference = ExtraTreeRegressor(

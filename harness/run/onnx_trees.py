@@ -32,7 +32,7 @@ def insert_tree_operators(network: nn.Module) -> dict[str, Trees]:
         if isinstance(module, methods.tabular.trees.BoostedTrees):
             trees[name] = convert_boosted_trees(module)
             vars(module)["forward"] = partial(trace_operator, name, len(module.bias))
-        elif isinstance(module, methods.tabular.trees.Forest):
+        elif isinstance(module, methods.tabular.trees.ExtraTrees):
             trees[name] = convert_forest(module)
             vars(module)["find_leaves"] = partial(trace_leaves, name, len(module.roots))
     return trees
@@ -64,7 +64,7 @@ def fill_tree_operators(graph: onnx.GraphProto, trees: dict[str, Trees]) -> None
 
 
 def convert_forest(forest: Any) -> Trees:
-    """Each tree's output is the index of its leaf, as in `Forest.find_leaves`."""
+    """Each tree's output is the index of its leaf, as in `ExtraTrees.find_leaves`."""
     right_children = forest.children_indices[1::2].numpy()
     is_leaf = right_children == np.arange(len(right_children))
     return Trees(

@@ -25,6 +25,7 @@ from .rescaling import fit_rescaler
 from .self_training import Student, fit_student
 from .trees import ExtraTrees, fit_extra_trees
 
+TREE_COUNT = 32  # of the extra trees
 MIN_RETAINED_FRACTION = 0.05  # of a probability, after the residual model's correction
 LOG_TEMPERATURE_STD = 0.5  # of a Gaussian prior, which decides if there are few samples
 
@@ -143,9 +144,9 @@ def fit_supervised_candidates(
     source: Rows, class_count: int, weights: Tensor, layout: Layout
 ) -> Predictor:
     """Return a predictor with the candidates that these labelled rows give, unweighted."""
-    x, y = source.x, source.y
-    teacher = fit_ensemble(x, y, class_count, weights, layout.seed)
-    extra_trees, importances = fit_extra_trees(x, y, class_count, weights, layout.seed)
+    x, y, seed = source.x, source.y, layout.seed
+    teacher = fit_ensemble(x, y, class_count, weights, seed)
+    extra_trees, importances = fit_extra_trees(x, y, class_count, weights, TREE_COUNT, seed)
     period_means = layout.compute_period_means()
     centred = x - period_means[layout.periods[layout.is_fitted]]
 

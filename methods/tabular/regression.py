@@ -21,9 +21,9 @@ from .recency import fit_recency_weights
 from .trees import (
     MAX_BIN_COUNT,
     BoostedTrees,
-    RegressionTrees,
+    ExtraTrees,
     fit_boosted_regressor,
-    fit_regression_trees,
+    fit_extra_trees,
 )
 
 ITERATIONS_PER_TREE = 3  # of boosting, for each tree in one of the two forests
@@ -50,7 +50,7 @@ class RidgeWithTrees(RidgeModel):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        tree_type = BoostedTrees if "trees.left_masks" in state else RegressionTrees
+        tree_type = BoostedTrees if "trees.left_masks" in state else ExtraTrees
         self.trees = tree_type(select_state(state, "trees"))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -231,8 +231,8 @@ def fit_regressors(
 ) -> tuple[dict[str, FittedModule], Tensor]:
     """Return the candidates and each column's importance (D,), for rows in attribute order."""
     linear, inputs, residuals = fit_ridge_stage(x, y, weights)
-    residual_trees, _ = fit_regression_trees(inputs, residuals, weights, tree_count, seed)
-    label_trees, importances = fit_regression_trees(inputs, y, weights, tree_count, seed + 1)
+    residual_trees, _ = fit_extra_trees(inputs, residuals, 1, weights, tree_count, seed)
+    label_trees, importances = fit_extra_trees(inputs, y, 1, weights, tree_count, seed + 1)
     iteration_count = ITERATIONS_PER_TREE * tree_count
     candidates = {
         "boosted_trees": fit_boosted_regressor(x, y, weights, iteration_count, seed),

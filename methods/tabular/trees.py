@@ -22,8 +22,7 @@ RARE_FRACTION = 0.01
 MAX_BIN_COUNT = 255  # scikit-learn's limit
 QUANTILE_COUNT = 63
 
-FOREST_TREE_COUNT = 32  # for classes
-MAX_DEPTH = 20
+MAX_DEPTH = 20  # of extra trees, for classes
 MAX_REGRESSION_DEPTH = 14
 MAX_TREE_ROWS = 8192  # or ten for each class, if that is more
 LEAF_CLASS_COUNT = 3
@@ -88,43 +87,41 @@ def find_splittable_columns(x: Tensor, y: Tensor) -> Tensor:
 
 
 def fit_boosted_trees(
-    inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
+    x: np.ndarray,
+    y: np.ndarray,
+    weights: np.ndarray | None,
+    seed: int,
+    iteration_count: int = ITERATION_COUNT,
 ) -> Any:
-    """Return a `HistGradientBoostingClassifier` fitted on inputs (N, D), labels and row weights."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
+    """Return scikit-learn's model for x (N, D), and y (N,): classes as integers, or floats."""
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    iteration_count = min(ITERATION_COUNT, MAX_TREE_COUNT // len(np.unique(labels)))
-    model = HistGradientBoostingClassifier(max_iter=iteration_count, learning_rate=LEARNING_RATE)
-    return run_boosting(model, inputs, labels, weights, seed)
+    has_classes = y.dtype.kind != "f"
+    model_type = HistGradientBoostingClassifier if has_classes else HistGradientBoostingRegressor
+    max_iteration_count = MAX_TREE_COUNT // (len(np.unique(y)) if has_classes else 1)
+    model = model_type(
+        max_iter=min(iteration_count, max_iteration_count),
+        learning_rate=LEARNING_RATE * (ITERATION_COUNT / iteration_count) ** 0.5,
+        max_leaf_nodes=MAX_LEAF_COUNT,
+        min_samples_leaf=get_min_leaf_size(len(y)),
+        l2_regularization=1,
+        max_features=0.5,
+        early_stopping=False,
+        random_state=seed,
+    )
+    return model.fit(np.column_stack([*map(quantise_column, x.T)]), y, weights)
 
 
 def fit_boosted_regressor(
     x: Tensor, y: Tensor, weights: Tensor, iteration_count: int, seed: int
 ) -> BoostedTrees:
     """Return the trees for inputs (N, D), numbers (N,) and row weights (N,)."""
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
     columns = find_splittable_columns(x, y)
-    learning_rate = LEARNING_RATE * (ITERATION_COUNT / iteration_count) ** 0.5
-    model = HistGradientBoostingRegressor(max_iter=iteration_count, learning_rate=learning_rate)
-    run_boosting(model, x.numpy().take(columns, 1), y.numpy(), weights.numpy(), seed)
+    inputs = x.numpy().take(columns, 1)
+    model = fit_boosted_trees(inputs, y.numpy(), weights.numpy(), seed, iteration_count)
     trees = convert_trees(model)
     trees.columns = columns[trees.columns]
     return trees
-
-
-def run_boosting(
-    model: Any, inputs: np.ndarray, labels: np.ndarray, weights: np.ndarray | None, seed: int
-) -> Any:
-    model.set_params(
-        max_leaf_nodes=MAX_LEAF_COUNT,
-        min_samples_leaf=get_min_leaf_size(len(labels)),
-        l2_regularization=1,
-        max_features=0.5,
-        early_stopping=False,
-        random_state=seed,
-    )
-    return model.fit(np.column_stack([*map(quantise_column, inputs.T)]), labels, weights)
 
 
 def quantise_column(values: np.ndarray) -> np.ndarray:
@@ -183,8 +180,8 @@ def round_down_to_float32(values: np.ndarray) -> np.ndarray:
     return np.where(rounded > values, np.nextafter(rounded, np.float32(-np.inf)), rounded)
 
 
-class Forest(FittedModule):
-    """The splits of extra trees (Geurts et al., 2006). A subclass adds the values of the leaves.
+class ExtraTrees(FittedModule):
+    """Extra trees (Geurts et al., 2006): (N, D) -> log-probabilities (N, K), or numbers (N, 1).
 
     A leaf holds a number, or its most frequent classes. So, unlike in boosting, one tree serves all
     classes, and its size does not depend on their number.
@@ -195,10 +192,23 @@ class Forest(FittedModule):
     columns: Tensor  # (V,): the column that each node tests
     thresholds: Tensor  # (V,): a row goes right if its value is greater
     children_indices: Tensor  # (2 V,): each node's left and right child; a leaf is its own child
+    leaf_values: Tensor  # (V,), for numbers
+    leaf_classes: Tensor  # (V, LEAF_CLASS_COUNT), for classes
+    leaf_probabilities: Tensor  # (V, LEAF_CLASS_COUNT), for classes
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self.depth, self.output_count = self.shape.tolist()
+
+    def forward(self, x: Tensor) -> Tensor:
+        row_count, nodes = x.shape[0], self.find_leaves(x)
+        if self.output_count == 1:
+            values = self.leaf_values.index_select(0, nodes)
+            return values.view(-1, len(self.roots)).mean(1, keepdim=True)
+        classes = self.leaf_classes.index_select(0, nodes).view(row_count, -1)
+        votes = self.leaf_probabilities.index_select(0, nodes).view(row_count, -1)
+        sums = x.new_zeros(row_count, self.output_count).scatter_add(1, classes.long(), votes)
+        return (sums / sums.sum(1, keepdim=True)).clamp(min=MIN_PROBABILITY).log()
 
     def find_leaves(self, x: Tensor) -> Tensor:
         """Return the leaf of each row in each tree.   Finite float32 (N, D) -> (N T,)"""
@@ -215,57 +225,20 @@ class Forest(FittedModule):
         return nodes
 
 
-class RegressionTrees(Forest):
-    """Inputs (N, D) -> numbers (N, 1)."""
-
-    leaf_values: Tensor  # (V,)
-
-    def forward(self, x: Tensor) -> Tensor:
-        values = self.leaf_values.index_select(0, self.find_leaves(x))
-        return values.view(-1, len(self.roots)).mean(1, keepdim=True)
-
-
-class ExtraTrees(Forest):
-    """Inputs (N, D) -> log-probabilities (N, K)."""
-
-    leaf_classes: Tensor  # (V, LEAF_CLASS_COUNT)
-    leaf_probabilities: Tensor  # (V, LEAF_CLASS_COUNT)
-
-    def forward(self, x: Tensor) -> Tensor:
-        row_count, nodes = x.shape[0], self.find_leaves(x)
-        classes = self.leaf_classes.index_select(0, nodes).view(row_count, -1)
-        votes = self.leaf_probabilities.index_select(0, nodes).view(row_count, -1)
-        sums = x.new_zeros(row_count, self.output_count).scatter_add(1, classes.long(), votes)
-        return (sums / sums.sum(1, keepdim=True)).clamp(min=MIN_PROBABILITY).log()
-
-
 def fit_extra_trees(
-    x: Tensor, y: Tensor, class_count: int, weights: Tensor, seed: int
+    x: Tensor, y: Tensor, output_count: int, weights: Tensor, tree_count: int, seed: int
 ) -> tuple[ExtraTrees, Tensor]:
-    """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
-    from sklearn.tree import ExtraTreeClassifier
+    """Return the trees, and each column's importance (D,).
 
-    model = ExtraTreeClassifier(min_samples_leaf=2, max_depth=MAX_DEPTH)
-    state, importances = fit_forest(model, x, y, class_count, weights, FOREST_TREE_COUNT, seed)
-    return ExtraTrees(state), importances
+    `y` (N,) holds integers below `output_count`, or floats if that is 1. `weights` is (N,).
+    """
+    from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
-
-def fit_regression_trees(
-    x: Tensor, y: Tensor, weights: Tensor, tree_count: int, seed: int
-) -> tuple[RegressionTrees, Tensor]:
-    """Return the trees, and each column's importance (D,). `y` and `weights` are (N,)."""
-    from sklearn.tree import ExtraTreeRegressor
-
-    model = ExtraTreeRegressor(min_samples_leaf=3, max_depth=MAX_REGRESSION_DEPTH)
-    model.set_params(max_features=min(x.shape[1], MAX_SPLIT_COLUMNS))
-    state, importances = fit_forest(model, x, y, 1, weights, tree_count, seed)
-    return RegressionTrees(state), importances
-
-
-def fit_forest(
-    model: Any, x: Tensor, y: Tensor, output_count: int, weights: Tensor, tree_count: int, seed: int
-) -> tuple[State, Tensor]:
-    """Fit scikit-learn's tree `model` repeatedly. Return the buffers and the importances."""
+    if y.is_floating_point():
+        model = ExtraTreeRegressor(min_samples_leaf=3, max_depth=MAX_REGRESSION_DEPTH)
+        model.set_params(max_features=min(x.shape[1], MAX_SPLIT_COLUMNS))
+    else:
+        model = ExtraTreeClassifier(min_samples_leaf=2, max_depth=MAX_DEPTH)
     generator = np.random.default_rng(seed)
     sample_size = min(len(y), max(MAX_TREE_ROWS, 10 * output_count))
     columns = find_splittable_columns(x, y)
@@ -282,7 +255,7 @@ def fit_forest(
         node_count += model.tree_.node_count
         depth = max(depth, model.get_depth())
     state = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return state | {"shape": torch.tensor([depth, output_count])}, importances
+    return ExtraTrees(state | {"shape": torch.tensor([depth, output_count])}), importances
 
 
 def convert_extra_tree(model: Any, columns: Tensor, root: int, output_count: int) -> State:
@@ -297,7 +270,7 @@ def convert_extra_tree(model: Any, columns: Tensor, root: int, output_count: int
         "children_indices": torch.from_numpy(root + children.ravel()).int(),
     }
     values = torch.tensor(tree.value[:, 0]).float()
-    if not hasattr(model, "classes_"):
+    if output_count == 1:
         return splits | {"leaf_values": values[:, 0]}
     probabilities = torch.zeros(tree.node_count, output_count)
     probabilities[:, model.classes_] = values
