@@ -8,21 +8,62 @@ import math
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from contextlib import chdir
+from functools import partial
+from importlib.util import find_spec
 from statistics import median
 
 import torch
 
 import cda
 
-from .benchmarks import Jobs, interfaces, serving, steps, validation
-from .benchmarks.steps import GPU_CASES
+from .benchmarks import Benchmark, Jobs, commands, estimators, steps
+from .benchmarks.steps import AUTHORS_SIZES, Sizes, prepare_step
+from .export import ONNX_PACKAGES
 from .run.provenance import get_hardware_name
 
-CASES = steps.CASES | interfaces.CASES | validation.CASES | serving.CASES
 WARM_UP_ROUNDS = 2
 MIN_TIMED_ROUNDS = 3
+
+Cases = dict[str, Callable[[torch.device], Benchmark]]  # by name
+
+
+def create_cases(name: str, prepare: Callable[..., Benchmark], *counts: int) -> Cases:
+    """Return a case for each of `counts`, which replaces N in `name` and is passed to `prepare`."""
+    return {name.replace(" N ", f" {count:,} "): partial(prepare, count) for count in counts}
+
+
+ROW_COUNTS = 1000, 1_000_000
+CASES: Cases = {
+    "cda, default sizes": partial(prepare_step, Sizes()),
+    "cda, authors' sizes": partial(prepare_step, AUTHORS_SIZES),
+    **create_cases("cda.fit, N rows", steps.prepare_fit, *ROW_COUNTS),
+    "command, --help": lambda _: commands.prepare_command("--help"),
+    "command, --predict on one image": commands.prepare_image_command,
+    "command, --predict on one row": commands.prepare_row_command,
+    **create_cases("predict, N JPEGs", commands.prepare_image_prediction, 100, 3000),
+    **create_cases("predict, N rows", commands.prepare_row_prediction, *ROW_COUNTS),
+    **create_cases("frozen ResNet-18, N JPEGs", commands.prepare_feature_extraction, 40, 400),
+    **create_cases("trajectory, a table of N rows", commands.prepare_table_run, 3000, 300_000),
+    **create_cases("regressor, fit, N rows", estimators.prepare_regressor_fit, 10_000, 1_000_000),
+    **create_cases("regressor, predict, N rows", estimators.prepare_regression, *ROW_COUNTS),
+    **create_cases("walk-forward, N rows", estimators.prepare_walk_forward, 1000, 100_000),
+    **create_cases("evaluate against, N rows", estimators.prepare_comparison, *ROW_COUNTS),
+}
+for class_count in 2, estimators.CLASS_COUNT:
+    prepare = partial(estimators.prepare_probabilities, class_count=class_count)
+    CASES |= create_cases(f"predict_proba, N rows of {class_count} classes", prepare, *ROW_COUNTS)
+if all(map(find_spec, ONNX_PACKAGES)):
+    CASES["ONNX, loading in a new process"] = estimators.prepare_onnx_loading
+    CASES["ONNX, one row"] = partial(estimators.prepare_onnx_prediction, 1)
+    CASES["ONNX, 1,000,000 rows"] = partial(estimators.prepare_onnx_prediction, 1_000_000)
+
+GPU_CASES: Cases = {}
+for title, sizes in ("a default step", Sizes()), ("a step at the authors' sizes", AUTHORS_SIZES):
+    GPU_CASES[f"GPU, {title}"] = partial(prepare_step, sizes)
+    GPU_CASES[f"GPU, {title}, CUDA graph"] = partial(prepare_step, sizes, uses_graph=True)
 
 
 def measure_jobs(jobs: Jobs, device: torch.device, seconds: float = 10) -> dict[str, float]:
@@ -64,14 +105,11 @@ def run_case(case_name: str, device: torch.device) -> str:
     """Time one case, and return its row of the Markdown table."""
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True  # as in a run
-    with tempfile.TemporaryDirectory() as directory:
-        measured, reference = (CASES | GPU_CASES)[case_name](device, Path(directory))
+    with tempfile.TemporaryDirectory() as directory, chdir(directory):
+        measured, reference = (CASES | GPU_CASES)[case_name](device)
         times = measure_jobs(measured | reference, device)
-    ratio = ""
-    if reference:
-        measured_time = sum(times[name] for name in measured)
-        reference_time = sum(times[name] for name in reference)
-        ratio = f"{measured_time / reference_time:.2f}"
+    reference_time = sum(times[name] for name in reference)
+    ratio = f"{sum(times[name] for name in measured) / reference_time:.2f}" if reference else ""
 
     def format_times(jobs: Jobs) -> str:
         return ", ".join(f"{name} {times[name]:,.1f}" for name in jobs)

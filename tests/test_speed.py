@@ -10,7 +10,7 @@ from support import REPOSITORY, needs_package
 
 import cda
 from harness import speed
-from harness.benchmarks import interfaces, steps, validation
+from harness.benchmarks import commands, estimators, steps
 from methods.tabular import Predictor
 
 CPU = torch.device("cpu")
@@ -30,9 +30,9 @@ def count_samples(jobs, module_type):
     return counts
 
 
-def test_step_and_lower_bound_encode_equal_image_counts(tmp_path):
+def test_step_and_lower_bound_encode_equal_image_counts():
     sizes = steps.Sizes(batch_size=3, probe_batch_size=4, queue_size=5, image_size=8)
-    measured, reference = steps.prepare_step(sizes, CPU, tmp_path, bf16=False)
+    measured, reference = steps.prepare_step(sizes, CPU)
     assert sum(count_samples(reference, cda.Encoder)) == 10
     assert sum(count_samples(measured, cda.Encoder)) == 10
 
@@ -49,38 +49,38 @@ def test_measure_jobs_excludes_warm_up(monkeypatch):
 @pytest.mark.parametrize(
     ("prepare_case", "model_type"),
     [
-        (interfaces.prepare_row_prediction, Predictor),
-        (interfaces.prepare_image_prediction, cda.Model),
+        (commands.prepare_row_prediction, Predictor),
+        (commands.prepare_image_prediction, cda.Model),
     ],
 )
 def test_prediction_and_lower_bound_classify_equal_sample_counts(
-    prepare_case, model_type, tmp_path, monkeypatch
+    prepare_case, model_type, monkeypatch
 ):
-    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
-    measured, reference = prepare_case(7, CPU, tmp_path)
+    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
+    measured, reference = prepare_case(7, CPU)
     assert count_samples(measured, model_type) == count_samples(reference, model_type) == [7]
 
 
 @needs_package("lightgbm")
-def test_estimator_and_lightgbm_predict_equal_shapes(tmp_path, monkeypatch):
-    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
-    measured, reference = interfaces.prepare_estimator_prediction(7, 3, CPU, tmp_path)
+def test_estimator_and_lightgbm_predict_equal_shapes(monkeypatch):
+    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
+    measured, reference = estimators.prepare_probabilities(7, CPU, class_count=3)
     assert measured["predict_proba"]().shape == reference["LightGBM"]().shape == (7, 3)
 
 
 @needs_package("lightgbm")
-def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(tmp_path, monkeypatch):
-    measured, reference = interfaces.prepare_regressor_fit(400, CPU, tmp_path)
+def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(monkeypatch):
+    measured, reference = estimators.prepare_regressor_fit(400, CPU)
     estimator = measured["fit"]()
     assert "late labels" in estimator.result_["curve"]
     assert estimator.n_features_in_ == reference["LightGBM"]().n_features_in_
-    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
-    measured, reference = interfaces.prepare_regressor_prediction(7, CPU, tmp_path)
+    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
+    measured, reference = estimators.prepare_regression(7, CPU)
     assert measured["predict"]().shape == reference["LightGBM"]().shape == (7,)
 
 
-def test_walk_forward_and_reference_predict_equal_row_counts(tmp_path):
-    measured, reference = validation.prepare_walk_forward(200, CPU, tmp_path)
+def test_walk_forward_and_reference_predict_equal_row_counts():
+    measured, reference = estimators.prepare_walk_forward(200, CPU)
     assert count_samples(measured, Predictor) == count_samples(reference, Predictor)
 
 

@@ -1,12 +1,14 @@
-"""The cases of `harness.speed`. Each creates its synthetic inputs, and returns the jobs to time."""
+"""The cases of `harness.speed`.
 
+Each writes its synthetic inputs to the working directory, and returns the jobs to time.
+"""
+
+import subprocess
+import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-
-Jobs = dict[str, Callable[[], object]]  # by name
+Jobs = dict[str, Callable[[], Any]]  # by name
 
 
 class Benchmark(NamedTuple):
@@ -16,4 +18,9 @@ class Benchmark(NamedTuple):
     reference: Jobs  # the lower bound: the work that is unavoidable. On tables, also LightGBM.
 
 
-Case = Callable[[torch.device, Path], Benchmark]  # the path is an empty directory
+def run_python(*arguments: object) -> None:
+    """Run a new interpreter. If it fails, raise RuntimeError with its stderr."""
+    argv = [sys.executable, *map(str, arguments)]
+    process = subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    if process.returncode:
+        raise RuntimeError(process.stderr.decode())

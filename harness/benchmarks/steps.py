@@ -1,9 +1,8 @@
-"""Benchmarks of training with `cda`: one step, and on a GPU a whole run."""
+"""Benchmarks of training with `cda`: one step, and `cda.fit`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,9 @@ from .. import data, methods
 from ..run.settings import resolve_settings
 from ..training import batches
 from ..training.cuda_graph import WARM_UP_STEPS, GraphedUpdate
-from . import Benchmark, Case, Jobs
+from ..training.models import MLP
+from . import Benchmark, Jobs
+from .estimators import CLASS_COUNT, COLUMN_COUNT
 
 
 @dataclass(frozen=True)
@@ -28,22 +29,7 @@ class Sizes:
     hidden_size: int = 128
     class_count: int = 47
 
-    def build_model(self) -> cda.Model:
-        encoder = cda.Encoder(1, self.image_size, self.widths, self.feature_count, standardize=True)
-        return cda.Model(encoder, self.feature_count, self.class_count, self.hidden_size)
 
-    def generate_domains(self, sample_count: int) -> list[data.Domain]:
-        """Return five domains of random images and labels: two sources and three probes."""
-        shape = sample_count, 1, self.image_size, self.image_size
-        domains = []
-        for attribute in range(5):
-            x = torch.randint(256, shape, dtype=torch.uint8)
-            y = torch.randint(self.class_count, (sample_count,))
-            domains.append(data.Domain("", attribute, x, y))
-        return domains
-
-
-DEFAULT_SIZES = Sizes()
 AUTHORS_SIZES = Sizes(
     batch_size=512,
     probe_batch_size=512,
@@ -68,12 +54,14 @@ class GraphedJob:
         self.graph.replay()
 
 
-def create_midway_trainer(sizes: Sizes, bf16: bool, device: torch.device) -> methods.PaperMethod:
+def create_midway_trainer(sizes: Sizes, device: torch.device) -> methods.PaperMethod:
     """Return a trainer at half of its steps, with full queues."""
     settings = resolve_settings(
-        batch_size=sizes.batch_size, queue_size=sizes.queue_size, bf16=bf16, device=str(device)
+        batch_size=sizes.batch_size, queue_size=sizes.queue_size, device=str(device)
     )
-    trainer = methods.PaperMethod(sizes.build_model(), settings.extract_config(cda.Config))
+    encoder = cda.Encoder(1, sizes.image_size, sizes.widths, sizes.feature_count, standardize=True)
+    model = cda.Model(encoder, sizes.feature_count, sizes.class_count, sizes.hidden_size)
+    trainer = methods.PaperMethod(model, settings.extract_config(cda.Config))
     for queue in trainer.children():
         if isinstance(queue, cda.Queue):
             queue.push(torch.rand_like(queue.e), torch.randint_like(queue.h, sizes.class_count))
@@ -103,19 +91,17 @@ def make_encoder_job(trainer: methods.PaperMethod, *step_batches: cda.Batch) -> 
     return run_passes
 
 
-def prepare_step(
-    sizes: Sizes, device: torch.device, _: Path, bf16: bool = True, uses_graph: bool = False
-) -> Benchmark:
+def prepare_step(sizes: Sizes, device: torch.device, uses_graph: bool = False) -> Benchmark:
     """One update. Its lower bound is the encoder's passes on the same images."""
-    domains = sizes.generate_domains(6000)
-    trainer = create_midway_trainer(sizes, bf16, device)
+    trainer = create_midway_trainer(sizes, device)
 
-    def draw_batch(parts: list[data.Domain], fields: tuple[str, ...], size: int) -> cda.Batch:
-        return next(batches.iterate_batches(parts, fields, size, 0, "", 0, device))
+    def draw_batch(fields: tuple[str, ...], size: int) -> cda.Batch:
+        x = torch.randint(256, (6000, 1, sizes.image_size, sizes.image_size), dtype=torch.uint8)
+        domain = data.Domain("", 0, x, torch.randint(sizes.class_count, (len(x),)))
+        return next(batches.iterate_batches([domain], fields, size, 0, "", 0, device))
 
-    s1 = draw_batch(domains[:1], ("x", "y"), sizes.batch_size)
-    s2 = draw_batch(domains[1:2], ("x", "y"), sizes.batch_size)
-    t = draw_batch(domains[2:], trainer.probe_fields, sizes.probe_batch_size)
+    s1, s2 = (draw_batch(("x", "y"), sizes.batch_size) for _ in range(2))
+    t = draw_batch(trainer.probe_fields, sizes.probe_batch_size)
     run_encoder = make_encoder_job(trainer, s1, s2, t)
     if not uses_graph:
         steps: Jobs = {
@@ -125,40 +111,27 @@ def prepare_step(
         return Benchmark(steps, {"encoder": run_encoder})
 
     update = partial(GraphedUpdate(trainer), s1, s2, t)
-    for _step in range(WARM_UP_STEPS):
+    for _ in range(WARM_UP_STEPS):
         update()
     return Benchmark({"update": update}, {"encoder": GraphedJob(run_encoder)})
 
 
-def prepare_training(device: torch.device, _: Path, uses_graph: bool) -> Benchmark:
-    """The training of a default smallNORB run, with its data loading, on random images."""
-    settings = resolve_settings(dataset="smallnorb", device=str(device))
-    sizes = replace(DEFAULT_SIZES, class_count=5)
-    domains = sizes.generate_domains(2700)
+def prepare_fit(row_count: int, device: torch.device) -> Benchmark:
+    """100 steps on tensors. Its lower bound is the same updates on one batch."""
+    config = cda.Config(steps=100, device=device)
+    x = torch.randn(row_count, COLUMN_COUNT)
+    y = torch.randint(CLASS_COUNT, (row_count,))
+    source_batch = {"x": x[:64].to(device), "y": y[:64].to(device)}
+    probe_batch = {"x": x[:128].to(device)}
 
-    def train_model() -> None:
-        trainer = methods.PaperMethod(sizes.build_model(), settings.extract_config(cda.Config))
-        source1, source2, probes = batches.create_batch_iterators(
-            domains[:2], domains[2:], trainer, settings.augment, 0
-        )
-        update = GraphedUpdate(trainer) if uses_graph else None
-        cda.fit(trainer, source1, source2, probes, update=update)
+    def create_trainer() -> cda.CDA:
+        return cda.CDA(cda.Model(MLP(COLUMN_COUNT), 128, CLASS_COUNT), config)
 
-    return Benchmark({"training": train_model}, {})
+    def run_updates() -> None:
+        trainer = create_trainer()
+        for _ in range(config.steps):
+            trainer.update(source_batch, source_batch, probe_batch)
 
-
-CASES: dict[str, Case] = {
-    "cda, default sizes": partial(prepare_step, DEFAULT_SIZES),
-    "cda, default sizes, fp32": partial(prepare_step, DEFAULT_SIZES, bf16=False),
-    "cda, authors' sizes": partial(prepare_step, AUTHORS_SIZES),
-}
-GPU_CASES: dict[str, Case] = {
-    "GPU, a default step": partial(prepare_step, DEFAULT_SIZES),
-    "GPU, a default step, CUDA graph": partial(prepare_step, DEFAULT_SIZES, uses_graph=True),
-    "GPU, a step at the authors' sizes": partial(prepare_step, AUTHORS_SIZES),
-    "GPU, a step at the authors' sizes, CUDA graph": partial(
-        prepare_step, AUTHORS_SIZES, uses_graph=True
-    ),
-    "GPU, a default run": partial(prepare_training, uses_graph=False),
-    "GPU, a default run, CUDA graph": partial(prepare_training, uses_graph=True),
-}
+    return Benchmark(
+        {"fit": lambda: cda.fit(create_trainer(), (x, y), (x, y), x)}, {"updates": run_updates}
+    )
