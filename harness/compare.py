@@ -3,59 +3,71 @@
 It takes the flags of `harness.sweep`, trains the runs that are missing, and prints one table.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
-from . import cli, data, sweep
-from .experiments import results
-from .experiments.report import comparison, markdown
-from .experiments.results import ResultIndex
-from .experiments.runs import Run
+from . import cli
+from .experiments.accuracy import CELL_LEGEND, format_cell
+from .experiments.claims import compute_paired_differences
+from .experiments.markup import Rows, render_markdown
+from .experiments.results import ResultsBySeed
 from .run import storage
+from .sweep import Grid, Sweep, add_grid_arguments, create_grid, create_parser
 from .training.registry import BASELINE
 
-FILE_NAME = "comparison.md"
+LEGEND = (
+    f"Accuracy (%) is {CELL_LEGEND}. The difference from {BASELINE} is paired by seed, and has "
+    "Student's t interval. The seeds share the data, so the interval omits its sampling error."
+)
 
 
+def format_difference(differences: Sequence[float]) -> list[str]:
+    """Return the mean of the paired `differences`, and its 95% interval."""
+    from scipy import stats  # slow to import
+
+    if not differences:
+        return ["-", "-"]
+    mean = fmean(differences)
+    if len(differences) == 1:
+        return [f"{mean:+.1f}", "needs two seeds"]
+    margin = stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences)
+    return [f"{mean:+.1f}", f"{mean - margin:+.1f} to {mean + margin:+.1f}"]
+
+
+def build_table(grid: Grid, sweep: Sweep) -> Rows:
+    """Return a row for each task and method. A run that failed or scored nothing is excluded."""
+    index = sweep.load_results()
+    experiments: dict[tuple[str, str], ResultsBySeed] = {}  # by task and method name
+    for (dataset, split, method_name, seed), run in grid.items():
+        if dataset in sweep.fingerprints:
+            task = f"{dataset} {split}" if run.settings.has_split else dataset
+            results = experiments.setdefault((task, method_name), {})
+            if (result := sweep.find_result(run, index)) and result["accuracy"] is not None:
+                results[seed] = result
+
+    rows = [["data", "method", "accuracy", f"difference from {BASELINE}", "95% interval"]]
+    for (task, method_name), results in experiments.items():
+        baseline = {} if method_name == BASELINE else experiments[task, BASELINE]
+        differences = compute_paired_differences([(results, baseline)])
+        rows.append([task, method_name, format_cell(results), *format_difference(differences)])
+    return rows
+
+
+@cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.exit_on_error():
-        parser = sweep.create_parser(f"python -m {__package__}.compare", __doc__)
-        sweep.add_grid_arguments(parser, default_seeds=[0, 1, 2])
-        options, run_arguments = parser.parse_known_args(argv)
-        options.methods = [BASELINE, *options.methods]
-        runs = sweep.create_grid(options, run_arguments, filters_options=True)
-        remaining_runs, skipped_datasets = sweep.prepare_runs(runs.values(), options)
-        if options.dry_run:
-            return
-        failure_count = sweep.execute_runs(remaining_runs, options)
-
-        index = results.load_results(*options.reuse, current_only=options.out)
-        runs = {cell: run for cell, run in runs.items() if cell.dataset not in skipped_datasets}
-        rows = comparison.build_comparison_table(collect_accuracies(runs, index))
-        text = (
-            f"{markdown.render_table('Comparison', rows, heading_level=1)}\n{comparison.LEGEND}\n"
-        )
-        storage.write_atomically(options.out / "report" / FILE_NAME, text.encode())
-        print(f"\n{text}\nSaved in {options.out / 'report' / FILE_NAME}")
-        sweep.check_completion(failure_count, skipped_datasets)
-
-
-def collect_accuracies(
-    runs: dict[sweep.GridCell, Run], index: ResultIndex
-) -> comparison.Accuracies:
-    """Look up the accuracy of each of `runs`. One that failed or scored nothing is left out."""
-    fingerprints = {}
-    accuracies: comparison.Accuracies = defaultdict(dict)
-    for cell, run in runs.items():
-        if data.DATASETS[cell.dataset].is_user_supplied and cell.dataset not in fingerprints:
-            task = data.load_task(run.settings.extract_config(data.DataConfig))
-            fingerprints[cell.dataset] = task.dataset_fingerprint
-        task_name = f"{cell.dataset} {cell.split}" if run.settings.has_split else cell.dataset
-        by_seed = accuracies[task_name].setdefault(cell.method_name, {})
-        result = run.find_result(index, fingerprints.get(cell.dataset))
-        if result and result["accuracy"] is not None:
-            by_seed[cell.seed] = result["accuracy"]
-    return accuracies
+    parser = create_parser(f"python -m {__package__}.compare", __doc__)
+    add_grid_arguments(parser, default_seeds=[0, 1, 2])
+    options, run_arguments = parser.parse_known_args(argv)
+    options.methods = [BASELINE, *options.methods]
+    grid = create_grid(options, run_arguments, filters_options=True)
+    sweep = Sweep(grid.values(), options)
+    if not options.dry_run:
+        sweep.execute_runs()
+        table = render_markdown("Comparison", build_table(grid, sweep), heading_level=1)
+        path = sweep.report_directory / "comparison.md"
+        storage.write_atomically(path, f"{table}\n{LEGEND}\n".encode())
+        print(f"\n{table}\n{LEGEND}\n\nSaved in {path}")
+        sweep.check_completion()
 
 
 if __name__ == "__main__":

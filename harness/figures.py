@@ -13,11 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import cli, data, tables
-from .experiments import suite_results
+from .experiments import suite
 from .experiments.keys import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
-from .experiments.report import suite
-from .experiments.result_set import ResultSet, compute_mean_accuracy, list_accuracies
-from .experiments.studies import Studies, load_matching_studies
+from .experiments.results import Record, ResultSet, compute_mean_accuracy, list_accuracies
 from .run import plots, storage
 
 COLOURS = {
@@ -49,7 +47,7 @@ def create_panels(dataset: str, title: str, panel_count: int) -> tuple[Figure, S
     return figure, panels
 
 
-def plot_accuracy(result_set: ResultSet, _: Studies) -> bytes | None:
+def plot_accuracy(result_set: ResultSet) -> bytes | None:
     """Each method's accuracy along the attribute, for one seed, since it selects the probes."""
     results = {name: result_set.get_results(MAIN_SPLIT, name) for name in MAIN_METHODS}
     seeds = {seed for results_by_seed in results.values() for seed in results_by_seed}
@@ -57,18 +55,17 @@ def plot_accuracy(result_set: ResultSet, _: Studies) -> bytes | None:
         return None
     seed = min(seeds)
     method_names = [name for name in MAIN_METHODS if seed in results[name]]
-    styles = []
-    for name in method_names:
-        style: dict[str, Any] = {"color": COLOURS[name]}
-        if name in COMPARISON_METHODS:
-            style |= {"lw": 0.8, "marker": ""}
-        styles.append(style)
+    thin_line = {"lw": 0.8, "marker": ""}
+    styles = [
+        {"color": COLOURS[name], **(thin_line if name in COMPARISON_METHODS else {})}
+        for name in method_names
+    ]
     return plots.plot_accuracy([results[name][seed] for name in method_names], styles)
 
 
-def plot_transfer(result_set: ResultSet, studies: Studies) -> bytes | None:
+def plot_transfer(result_set: ResultSet) -> bytes | None:
     """The accuracy and the MMD of a source-only model of each domain, on every domain."""
-    study = studies.get(("benchmark", "source-only"))
+    study = result_set.studies.get(("benchmark", "source-only"))
     if not study:
         return None
     figure, panels = create_panels(result_set.dataset, "a source-only model for each domain", 3)
@@ -95,7 +92,7 @@ def plot_transfer(result_set: ResultSet, studies: Studies) -> bytes | None:
     return plots.render_png(figure)
 
 
-def plot_sensitivity(result_set: ResultSet, _: Studies) -> bytes | None:
+def plot_sensitivity(result_set: ResultSet) -> bytes | None:
     """Accuracy against the queue size, and against the number of probes."""
     title = f"{MAIN_SPLIT}; ± one standard deviation over seeds (no bar: one seed)"
     figure, (queue_axes, probe_axes) = create_panels(result_set.dataset, title, 2)
@@ -119,16 +116,10 @@ def draw_sensitivity(
         if len(results) < 2:
             continue
         accuracies = list(map(list_accuracies, results.values()))
-        axes.errorbar(
-            list(results),
-            [fmean(values) for values in accuracies],
-            [stdev(values) if len(values) > 1 else 0 for values in accuracies],
-            fmt="o-",
-            c=COLOURS[name],
-            label=TITLES[name],
-            capsize=3,
-            elinewidth=1,
-        )
+        means = [fmean(values) for values in accuracies]
+        deviations = [stdev(values) if len(values) > 1 else 0 for values in accuracies]
+        style: dict[str, Any] = {"c": COLOURS[name], "label": TITLES[name], "elinewidth": 1}
+        axes.errorbar(list(results), means, deviations, fmt="o-", capsize=3, **style)
         ticks |= set(results)
     if baseline := result_set.get_results(MAIN_SPLIT, "source-only"):
         mean = compute_mean_accuracy(baseline)
@@ -139,15 +130,15 @@ def draw_sensitivity(
     return bool(ticks)
 
 
-def plot_history(result_set: ResultSet, studies: Studies) -> bytes | None:
+def plot_history(result_set: ResultSet) -> bytes | None:
     """The losses and the distance between the content classifiers, over the training steps."""
-    method_names = [name for name in ("cda", PAPER) if ("history", name) in studies]
+    method_names = [name for name in ("cda", PAPER) if ("history", name) in result_set.studies]
     if not method_names:
         return None
     figure, panels = create_panels(result_set.dataset, f"over training, on {MAIN_SPLIT}", 4)
     for axes, (key, title) in zip(panels, HISTORY_TITLES.items(), strict=True):
         for name in method_names:
-            log = studies["history", name]["log"]
+            log = result_set.studies["history", name]["log"]
             steps = [point["step"] for point in log]
             axes.plot(steps, [point[key] for point in log], color=COLOURS[name], label=TITLES[name])
         axes.set(title=title, xlabel="step")
@@ -156,16 +147,16 @@ def plot_history(result_set: ResultSet, studies: Studies) -> bytes | None:
     return plots.render_png(figure)
 
 
-def plot_tsne(result_set: ResultSet, studies: Studies) -> bytes | None:
+def plot_tsne(result_set: ResultSet) -> bytes | None:
     """Each method's t-SNE of the features of the sources and of the unseen targets."""
-    embeddings = {name: studies.get(("history", name), {}).get("t-SNE") for name in MAIN_METHODS}
-    method_names = [name for name in MAIN_METHODS if embeddings[name]]
+    histories = {name: result_set.studies.get(("history", name), {}) for name in MAIN_METHODS}
+    method_names = [name for name in MAIN_METHODS if histories[name].get("t-SNE")]
     if not method_names:
         return None
     title = f"t-SNE of held-out images' features, on {MAIN_SPLIT}"
     figure, panels = create_panels(result_set.dataset, title, len(method_names))
     for axes, name in zip(panels, method_names, strict=True):
-        groups = studies["history", name]["t-SNE"]
+        groups = histories[name]["t-SNE"]
         colours = ("C0", "C1", "0.55")[-len(groups) :]  # the last group is the unseen targets
         for (label, points), colour in zip(groups.items(), colours, strict=True):
             x, y = zip(*points, strict=True)
@@ -187,17 +178,13 @@ FIGURES = {  # by the suffix of the file name. Each returns a PNG, or None if it
 
 
 @plots.use_plain_text
-def write_figures(
-    result_set: ResultSet, directories: Sequence[Path], output_directory: Path
-) -> None:
-    """Write the figures of `result_set`. `directories` are searched for its studies."""
-    studies = load_matching_studies(result_set, directories)
+def write_figures(result_set: ResultSet, output_directory: Path) -> None:
     for name, plot in FIGURES.items():
-        if png := plot(result_set, studies):
+        if png := plot(result_set):
             storage.write_atomically(output_directory / f"{result_set.name}-{name}.png", png)
 
 
-def plot_late_labels(records: list[suite_results.Record]) -> bytes:
+def plot_late_labels(records: list[Record]) -> bytes:
     """Plot accuracy against the number of late labels, on the tuned and the untuned tables."""
     import pandas as pd
 
@@ -207,8 +194,8 @@ def plot_late_labels(records: list[suite_results.Record]) -> bytes:
     figure = Figure(figsize=(7.5, 3.2), dpi=120, layout="constrained")
     panels = figure.subplots(1, len(means), squeeze=False)[0]
     for axes, (name, values) in zip(panels, means.iterrows(), strict=True):
-        for method, colour in zip(suite_results.LABEL_METHODS, ("0.5", "C0", "C1"), strict=True):
-            label = method if method == suite_results.WEIGHTED else f"ours, {method} rows"
+        for method, colour in zip(suite.LABEL_METHODS, ("0.5", "C0", "C1"), strict=True):
+            label = method if method == suite.WEIGHTED else f"ours, {method} rows"
             axes.plot(values[method], "o-", color=colour, label=label, markersize=4)
         axes.set(title=f"{name} tables", xlabel="late labels", ylabel="accuracy (%)")
         axes.spines[["top", "right"]].set_visible(False)
@@ -216,17 +203,17 @@ def plot_late_labels(records: list[suite_results.Record]) -> bytes:
     return plots.render_png(figure)
 
 
+@cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.exit_on_error():
-        options = tables.create_parser(__doc__).parse_args(argv)
-        for result_set in tables.load_result_sets(options.directories):
-            if not data.DATASETS[result_set.dataset].is_drift_benchmark:
-                write_figures(result_set, options.directories, options.out)
-        records = suite_results.load_records(options.directories).values()
-        class_records = [record for record in records if "accuracy" in record]
-        if spread_records := [record for record in class_records if record["protocol"] == "spread"]:
-            png = plot_late_labels(spread_records)
-            storage.write_atomically(options.out / "late-labels.png", png)
+    options = tables.create_parser(__doc__).parse_args(argv)
+    for result_set in tables.load_result_sets(options.directories):
+        if not data.DATASETS[result_set.dataset].is_drift_benchmark:
+            write_figures(result_set, options.out)
+    records = suite.load_records(options.directories)
+    class_records = [record for record in records if "accuracy" in record]
+    if spread_records := [record for record in class_records if record["protocol"] == "spread"]:
+        png = plot_late_labels(spread_records)
+        storage.write_atomically(options.out / "late-labels.png", png)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,15 @@
 Any other flag of cda.py is passed to every run. Repeat the command to resume.
 """
 
-import argparse
 import sys
+from argparse import BooleanOptionalAction
 from collections.abc import Sequence
 
-from . import cli, data, figures, sweep
+from . import cli, data, figures
 from .experiments import local, plan
-from .experiments.runs import Run
+from .sweep import Sweep, create_parser, parse_forwarded_flags
+
+DEFAULT_DATASETS = "smallnorb", "emnist", "faces"
 
 
 def select_available_dataset(dataset: str, data_dir: str | None) -> str:
@@ -24,47 +26,29 @@ def uses_gpu(device: str) -> bool:
     return local.assign_devices(device, job_count=1, gigabytes_per_job=1)[0].startswith("cuda")
 
 
+@cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.exit_on_error():
-        parser = sweep.create_parser("bash reproduce.sh [DATASET]", __doc__)
-        parser.add_argument(
-            "--datasets",
-            nargs="+",
-            choices=plan.PAPER_DATASETS,
-            default=["smallnorb", "emnist", "faces"],
-        )
-        parser.add_argument(
-            "--full",
-            action=argparse.BooleanOptionalAction,
-            help="every method and split with three seeds (default: on a GPU or with --slurm)",
-        )
-        options, run_arguments = parser.parse_known_args(argv)
-        overrides = sweep.parse_forwarded_flags(run_arguments)
-        is_full = options.full
-        if is_full is None:
-            is_full = options.slurm is not None or uses_gpu(overrides.get("device", "auto"))
-        data_dir = overrides.get("data_dir")
-        datasets = [select_available_dataset(name, data_dir) for name in options.datasets]
-        datasets = list(dict.fromkeys(datasets))
+    parser = create_parser("bash reproduce.sh [DATASET]", __doc__)
+    parser.add_argument("--datasets", nargs="+", choices=plan.DATASETS, default=DEFAULT_DATASETS)
+    full_help = "every method and split with three seeds (default: on a GPU or with --slurm)"
+    parser.add_argument("--full", action=BooleanOptionalAction, help=full_help)
+    options, run_arguments = parser.parse_known_args(argv)
+    overrides = parse_forwarded_flags(run_arguments)
+    if options.full is None:
+        options.full = options.slurm is not None or uses_gpu(overrides.get("device", "auto"))
+    data_dir = overrides.get("data_dir")
+    datasets = [select_available_dataset(name, data_dir) for name in options.datasets]
 
-        runs: list[Run] = []
-        for dataset in datasets:
-            runs += plan.iterate_runs(dataset, is_full, options.out, overrides)
-        remaining_runs, skipped_datasets = sweep.prepare_runs(runs, options)
-        datasets = [dataset for dataset in datasets if dataset not in skipped_datasets]
-        studies: list[Run] = []
-        for dataset in datasets:
-            studies += plan.iterate_remaining_studies(
-                dataset, options.out, options.reuse, overrides
-            )
-        print(f"{len(studies)} more, for the figures, remain.", flush=True)
-        if options.dry_run:
-            return
-        failure_count = sweep.execute_runs(remaining_runs + studies, options)
-
-        for result_set in sweep.write_tables(datasets, options):
-            figures.write_figures(result_set, [options.out, *options.reuse], options.out / "report")
-        sweep.check_completion(failure_count, skipped_datasets)
+    sweep = Sweep(plan.iterate_runs(datasets, options.full, options.out, overrides), options)
+    datasets = list(sweep.fingerprints)  # those that loaded
+    studies = list(plan.iterate_remaining_studies(datasets, options.out, options.reuse, overrides))
+    print(f"{len(studies)} more, for the figures, remain.", flush=True)
+    if not options.dry_run:
+        sweep.remaining_runs += studies
+        sweep.execute_runs()
+        for result_set in sweep.write_tables(datasets):
+            figures.write_figures(result_set, sweep.report_directory)
+        sweep.check_completion()
 
 
 if __name__ == "__main__":

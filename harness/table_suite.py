@@ -5,6 +5,7 @@ seconds, so set OMP_NUM_THREADS=1.
 """
 
 import io
+import json
 import tempfile
 import time
 import warnings
@@ -20,8 +21,10 @@ import torch
 from . import cli, data, methods
 from .arguments import Parser
 from .evaluation import metrics
-from .experiments import suite_results
-from .experiments.suite_results import BASELINES, FILE_NAME, PROTOCOLS, RECENCY_BASELINE, Record
+from .evaluation.intervals import compute_rmse
+from .experiments import suite
+from .experiments.results import Record
+from .experiments.suite import BASELINES, FILE_NAME, PROTOCOLS, RECENCY_BASELINE
 from .predict import Classifier
 from .run import provenance, storage
 from .training import registry
@@ -74,10 +77,13 @@ def compute_scores(probabilities: pd.DataFrame, labels: pd.Series) -> Record:
 
 
 def score_model(model: Any, x: pd.DataFrame, labels: pd.Series, start_time: float) -> Record:
-    """Return the scores of a fitted classifier, and the CPU seconds since `start_time`."""
-    probabilities = pd.DataFrame(model.predict_proba(x), columns=model.classes_)
-    seconds = round(time.process_time() - start_time, 2)
-    return {"seconds": seconds, **compute_scores(probabilities, labels)}
+    """Return the scores of a fitted model, and the CPU seconds since `start_time`."""
+    is_regression = labels.dtype == float
+    outputs = model.predict(x) if is_regression else model.predict_proba(x)
+    record = {"seconds": round(time.process_time() - start_time, 2)}
+    if is_regression:
+        return record | {"rmse": float(f"{compute_rmse(outputs - labels.to_numpy()):.5g}")}
+    return record | compute_scores(pd.DataFrame(outputs, columns=model.classes_), labels)
 
 
 def encode_features(train: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -123,39 +129,21 @@ def score_baselines(train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Record]
         yield {"method": name, "seed": 0, **score_model(model, test_x, test.label, start_time)}
 
 
-def score_run(run_directory: Path, test: pd.DataFrame) -> Record:
-    predictions = Classifier(run_directory, "cpu").predict(test, probabilities=True)
-    probabilities = pd.DataFrame([prediction["probabilities"] for prediction in predictions])
-    return compute_scores(probabilities, test.label)
-
-
 def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int) -> Record:
     """Run the table command, from a file to a run directory, and score it on `test`."""
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        redirect_stdout(io.StringIO()),
-        redirect_stderr(io.StringIO()),
-    ):
-        table_path = Path(directory, "train.parquet")
-        run_directory = Path(directory, "run")
+    log = io.StringIO()
+    with tempfile.TemporaryDirectory() as directory, redirect_stdout(log), redirect_stderr(log):
+        table_path, run_directory = Path(directory, "train.parquet"), Path(directory, "run")
         train.to_parquet(table_path, index=False)
-        flags = {
-            "table": str(table_path),
-            "label": "label",
-            "attribute": "attribute",
-            "device": "cpu",
-            "method": method,
-            "seed": seed,
-            "out": str(run_directory),
-        }
+        record: Record = {"method": method, "seed": seed}
+        flags = {"table": str(table_path), "label": "label", "attribute": "attribute", **record}
         start_time = time.process_time()
-        cli.run_command(flags)
-        seconds = round(time.process_time() - start_time, 2)
-        record = {"method": method, "seed": seed, "seconds": seconds}
-        record |= score_run(run_directory, test)
-        result = storage.load_result(run_directory / storage.RESULT)
-    record["decision"] = result.get("curve")
-    return record
+        cli.run_command(flags | {"device": "cpu", "out": str(run_directory)})
+        record["seconds"] = round(time.process_time() - start_time, 2)
+        predictions = Classifier(run_directory, "cpu").predict(test, probabilities=True)
+        probabilities = pd.DataFrame([prediction["probabilities"] for prediction in predictions])
+        decision = storage.load_result(run_directory / storage.RESULT).get("curve")
+    return record | compute_scores(probabilities, test.label) | {"decision": decision}
 
 
 def create_parser(description: str | None, protocols: Sequence[str]) -> Parser:
@@ -170,23 +158,16 @@ def create_parser(description: str | None, protocols: Sequence[str]) -> Parser:
 
 def store_scores(directory: Path, path: Path, protocol: str, scores: Iterable[Record]) -> None:
     """Print the `scores` of the table at `path`, and add them to the results in `directory`."""
-    environment = {
-        "commit": provenance.describe_revision()["commit"],
-        "hardware": provenance.get_hardware_name(torch.device("cpu")),
-    }
-    records = suite_results.load_records([directory])
+    commit = provenance.describe_revision()["commit"]
+    hardware = provenance.get_hardware_name(torch.device("cpu"))
+    records = {suite.get_record_key(record): record for record in suite.load_records([directory])}
     for score in scores:
-        record = {
-            "table": path.stem,
-            "protocol": protocol,
-            "label_count": 0,
-            **score,
-            **environment,
-        }
-        key = suite_results.get_record_key(record)
-        records[key] = record
+        record = {"table": path.stem, "protocol": protocol, "label_count": 0, **score}
+        key = suite.get_record_key(record)
+        records[key] = record | {"commit": commit, "hardware": hardware}
         print(*key, record.get("accuracy", record.get("rmse")), flush=True)
-    suite_results.save_records(directory, records)
+    lines = [json.dumps(records[key]) + "\n" for key in sorted(records)]
+    storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,22 +1,23 @@
 """The verdicts on the paper's claims, on synthetic results whose verdicts are known."""
 
 from pathlib import Path
+from statistics import stdev
 
 import pytest
 
 import data
 from harness.experiments import claims, keys, plan
-from harness.experiments.result_set import ResultSet
+from harness.experiments.results import ResultSet
 from harness.experiments.runs import create_run
 
 SEED_OFFSETS = 0.0, 0.3, -0.3
 QUEUE_CLAIM = "accuracy rises, then falls, with queue size"
 
 
-def judge_plan(get_accuracy, studies=None, extra_runs=()):
-    """Judge every planned run on EMNIST, scored by `get_accuracy(settings, method_name)`."""
+def evaluate_plan(get_accuracy, studies=None, extra_runs=()):
+    """Evaluate every planned run on EMNIST, scored by `get_accuracy(settings, method_name)`."""
     index = {}
-    for run in *plan.iterate_runs("emnist", False, Path("runs"), {}), *extra_runs:
+    for run in *plan.iterate_runs(["emnist"], False, Path("runs"), {}), *extra_runs:
         settings = run.settings
         key = keys.get_key(settings)
         offset = SEED_OFFSETS[(settings.seed + len(key.method_name)) % 3]
@@ -25,7 +26,9 @@ def judge_plan(get_accuracy, studies=None, extra_runs=()):
             "config": settings.to_dict(),
             "data": {"fingerprint": ""},
         }
-    return claims.judge_claims(ResultSet(index, "emnist"), studies or {})
+    result_set = ResultSet(index, "emnist")
+    result_set.studies = studies or {}
+    return claims.evaluate_claims(result_set)
 
 
 def make_history(*distances):
@@ -43,12 +46,13 @@ def get_claimed_accuracy(settings, method_name):
     return accuracy
 
 
-@pytest.mark.parametrize(
-    ("t", "degrees_of_freedom", "expected"),
-    [(6.314, 1, 0.05), (2.92, 2, 0.05), (2.624, 14, 0.01), (0, 5, 0.5)],
-)
-def test_p_value_matches_t_table(t, degrees_of_freedom, expected):
-    assert claims.compute_p_value(t, degrees_of_freedom) == pytest.approx(expected, abs=1e-4)
+@pytest.mark.parametrize(("count", "critical_t"), [(3, 2.920), (15, 1.761)])
+def test_significance_threshold_matches_t_table(count, critical_t):
+    offsets = [index - (count - 1) / 2 for index in range(count)]
+    standard_error = stdev(offsets) / count**0.5
+    for t, expected in (critical_t - 0.001, 0), (critical_t + 0.001, 1):
+        differences = [offset + t * standard_error for offset in offsets]
+        assert claims.get_significant_sign(differences, []) == expected
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,7 @@ def test_paired_differences_count_shared_runs_once():
 
 
 def test_claims_hold_on_claimed_results():
-    verdicts = judge_plan(get_claimed_accuracy, make_history(1, 2, 1))
+    verdicts = evaluate_plan(get_claimed_accuracy, make_history(1, 2, 1))
     assert all(verdict.startswith("yes") for verdict in verdicts.values()), verdicts
     assert verdicts["some comparison methods are below source-only"].count(",") == 0
     assert verdicts["and on every split †"] == "yes: it leads on 13 of 13"
@@ -87,7 +91,7 @@ def test_claims_fail_on_opposite_results():
         ceiling = 79 if method_name == "source-only" else 99
         return ceiling - get_claimed_accuracy(settings, method_name)
 
-    verdicts = judge_plan(get_accuracy, make_history(1, 2, 1.9))
+    verdicts = evaluate_plan(get_accuracy, make_history(1, 2, 1.9))
     del verdicts[QUEUE_CLAIM]  # either extreme may be the best
     assert all(verdict.split(":")[0] == "no" for verdict in verdicts.values()), verdicts
 
@@ -96,7 +100,7 @@ def test_claims_do_not_hold_on_seed_noise():
     def get_accuracy(settings, method_name):
         return 50 + (data.SPLITS.index(settings.split) * len(method_name)) % 3 / 100
 
-    verdicts = judge_plan(get_accuracy)
+    verdicts = evaluate_plan(get_accuracy)
     tested = {claim: verdict for claim, verdict in verdicts.items() if "†" not in claim}
     assert not any(verdict.startswith("yes") for verdict in tested.values()), tested
 
@@ -106,9 +110,9 @@ def test_single_pair_uses_variance_of_both_precisions():
         return get_claimed_accuracy(settings, method_name) + (0 if settings.bf16 else 20)
 
     fp32_run = create_run("emnist", "P2S1", "cda", 0, Path("runs"), bf16=False)
-    assert judge_plan(get_accuracy)[QUEUE_CLAIM].startswith("yes")
-    assert judge_plan(get_accuracy, extra_runs=[fp32_run])[QUEUE_CLAIM] == "noise"
+    assert evaluate_plan(get_accuracy)[QUEUE_CLAIM].startswith("yes")
+    assert evaluate_plan(get_accuracy, extra_runs=[fp32_run])[QUEUE_CLAIM] == "noise"
 
 
 def test_claims_are_not_run_without_results():
-    assert set(claims.judge_claims(ResultSet({}, "emnist"), {}).values()) == {"not run"}
+    assert set(claims.evaluate_claims(ResultSet({}, "emnist")).values()) == {"not run"}

@@ -7,15 +7,13 @@ from support import TABLE_FLAGS
 
 from harness import compare
 from harness.experiments import local
-from harness.experiments.report.comparison import format_paired_difference
 
 
 def test_paired_difference_matches_scipy():
-    first, second = {0: 50.0, 1: 61.0, 2: 73.0, 3: 0.0}, {0: 49.0, 1: 58.0, 2: 71.0}
     low, high = stats.ttest_rel([50, 61, 73], [49, 58, 71]).confidence_interval()
-    assert format_paired_difference(first, second) == ["+2.0", f"{low:+.1f} to {high:+.1f}"]
-    assert format_paired_difference(first, {1: 58.0}) == ["+3.0", "needs two seeds"]
-    assert format_paired_difference({}, second) == ["-", "-"]
+    assert compare.format_difference([1, 3, 2]) == ["+2.0", f"{low:+.1f} to {high:+.1f}"]
+    assert compare.format_difference([3]) == ["+3.0", "needs two seeds"]
+    assert compare.format_difference([]) == ["-", "-"]
 
 
 def test_table_has_only_requested_cells(table_file, run_command, monkeypatch, capsys):

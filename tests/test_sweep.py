@@ -31,15 +31,14 @@ import data
 from harness import reproduce, sweep, tables
 from harness.arguments import parse_settings
 from harness.experiments import keys, local, plan, slurm
+from harness.experiments.accuracy import build_split_table
 from harness.experiments.jobs import LOG_NAME, Job
-from harness.experiments.report.accuracy import build_split_table
-from harness.experiments.result_set import ResultSet
+from harness.experiments.results import ResultSet
 from harness.experiments.runs import create_run
 from harness.predict import Classifier
 from harness.run import storage
 from harness.run.settings import resolve_settings
 from harness.training import loop, registry
-from harness.worker import cache_last_result
 
 COMMON_FLAGS = "--data-dir files --device cpu --batch-size 4"
 
@@ -81,7 +80,7 @@ def test_sweep_continues_after_failure_and_repeats_only_remaining_runs(run_sweep
     Path("data.py").write_text("raise SystemExit('a module of the user was imported')")
     run_command(f"{COMMON_FLAGS} --dataset smallnorb --steps 2")  # the sweep must find this run
     locked = create_run("smallnorb", "P2S1", "source-only", 0, Path("runs"), steps=2, batch_size=4)
-    with storage.lock_directory(locked.job.directory):
+    with storage.lock_directory(locked.directory):
         status, output = run_sweep(flags)
     assert status == 1 and "Skipping emnist" in output and "2 of 3 runs remain" in output
     assert "FAILED (cda: error: another run is using" in output and output.count(": done") == 1
@@ -90,7 +89,7 @@ def test_sweep_continues_after_failure_and_repeats_only_remaining_runs(run_sweep
 
     status, output = run_sweep(flags.replace("emnist ", ""))
     assert status == 0 and "1 of 3 runs remain" in output
-    assert f"{load_result(locked.job.directory)['accuracy']:.1f} (1)" in report_path.read_text()
+    assert f"{load_result(locked.directory)['accuracy']:.1f} (1)" in report_path.read_text()
 
     write_smallnorb(Path("files"), side=96, cameras=2)
     assert "made from other files" in run_sweep(flags)[1]
@@ -136,7 +135,7 @@ def test_cache_last_result_recomputes_only_for_new_arguments():
         calls.append(config.seed)
         return config.seed
 
-    read_cached = cache_last_result(read_seed)
+    read_cached = local.cache_last_result(read_seed)
     seeds = [0, 0, 1, 0]
     assert [read_cached(data.DataConfig("a", sources=["b"], seed=seed)) for seed in seeds] == seeds
     assert calls == [0, 1, 0]
@@ -186,7 +185,7 @@ def test_sweep_skips_dataset_with_missing_weights(run_sweep):
 @pytest.mark.parametrize("overrides", [{}, {"steps": 7}, {"frozen": 2}, {"encoder": "resnet50"}])
 def test_fgnet_sweep_uses_frozen_backbone_unless_overridden(overrides):
     run = create_run("fgnet", "P2S1", "mcc", 0, Path("runs"), **overrides)
-    assert parse_settings(run.job.arguments) == run.settings
+    assert parse_settings(run.arguments) == run.settings
     assert run.settings.encoder.startswith("timm:") == (set(overrides) <= {"steps"})
     assert {name: run.settings.to_dict()[name] for name in overrides} == overrides
 
@@ -267,7 +266,7 @@ def test_reproduce_counts_runs_and_reports_fgnet_fallback(run_sweep):
 
 def test_plan_fills_exactly_the_table_cells():
     index = {}
-    for run in plan.iterate_runs("emnist", False, Path("runs"), {}):
+    for run in plan.iterate_runs(["emnist"], False, Path("runs"), {}):
         result = {"accuracy": 1, "config": run.settings.to_dict(), "data": {"fingerprint": ""}}
         index.setdefault(keys.get_key(run.settings), {})[run.settings.seed] = result
     for method_names, splits in plan.TABLES.values():

@@ -12,10 +12,9 @@ from support import REPOSITORY, write_file
 
 import data
 from harness import tables
-from harness.experiments import keys, plan, results, studies, suite_results
-from harness.experiments.report import suite
-from harness.experiments.report.accuracy import DRIFT_BENCHMARKS, format_cell
-from harness.experiments.result_set import NOT_RUN, ResultSet
+from harness.experiments import keys, plan, results, studies, suite
+from harness.experiments.accuracy import DRIFT_BENCHMARKS, format_cell
+from harness.experiments.results import NOT_RUN, ResultSet
 from harness.experiments.runs import create_run
 from harness.run.settings import resolve_settings
 from harness.training import registry
@@ -139,9 +138,9 @@ def test_docs_report_matches_committed_results():
 
 @pytest.mark.parametrize("dataset", ["smallnorb", "emnist", "fgnet"])
 def test_committed_results_cover_plan_and_record_revision(committed_results, dataset):
-    for run in plan.iterate_runs(dataset, False, Path("runs"), {"baseline": False}):
+    for run in plan.iterate_runs([dataset], False, Path("runs"), {"baseline": False}):
         result = run.find_result(committed_results)
-        assert result and result["revision"]["source"], run.job.directory
+        assert result and result["revision"]["source"], run.directory
     assert NOT_RUN not in (REPOSITORY / f"docs/report/{dataset}.md").read_text("utf-8")
 
 
@@ -155,7 +154,7 @@ def test_readme_accuracies_match_committed_results(committed_results, method_nam
 
 @pytest.mark.parametrize("row_name", ["mean, tuned", "mean, untuned"])
 def test_readme_late_label_accuracies_match_committed_results(row_name):
-    records = list(suite_results.load_records([REPOSITORY / "results"]).values())
+    records = suite.load_records([REPOSITORY / "results"])
     header, *rows = suite.build_tables(records)["Accuracy with late labels, under spread"]
     [cells] = [dict(zip(header, row, strict=True)) for row in rows if row[0] == row_name]
     pairs = [
@@ -211,7 +210,7 @@ def test_collect_preserves_tables_and_replaces_line_of_repeated_run():
     shutil.rmtree("runs")
     write_result(55)
     tables.main(["runs", "--collect", "collected"])
-    records = [record for _, record in results.iterate_records(Path("collected"))]
+    records = [record for _, _, record in results.iterate_records(Path("collected"))]
     assert [record["accuracy"] for record in records] == [55, 40]
 
 

@@ -3,13 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from statistics import fmean, stdev
 
 from .. import data
 from .keys import ABLATIONS, COMPARISON_METHODS, MAIN_SPLIT, PAPER, PAPER_BASELINE, TITLES
-from .result_set import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
-from .results import ResultsBySeed
-from .studies import Studies
+from .results import NOT_RUN, ResultsBySeed, ResultSet, compute_mean_accuracy, list_accuracies
 
 SIGNIFICANCE_LEVEL = 0.05
 LEGEND = (
@@ -25,49 +24,30 @@ LEGEND = (
 Comparisons = Mapping[str, Sequence[float]]
 
 
-def judge_claims(result_set: ResultSet, studies: Studies) -> dict[str, str]:
+def evaluate_claims(result_set: ResultSet) -> dict[str, str]:
     """Return the verdict on each claim: yes, no, noise or `NOT_RUN`, with the deciding figures."""
     seed_accuracies = []
     for bf16 in True, False:
         seed_accuracies += list_accuracies(result_set.get_results(MAIN_SPLIT, "cda", bf16=bf16))
-
-    def judge_all(comparisons: Comparisons) -> str:
-        return judge_comparisons(comparisons, seed_accuracies, needs_all=True)
-
-    def judge_better(method_name: str, others: Iterable[str]) -> str:
-        return judge_all(
-            {get_label(other): compare_methods(result_set, method_name, other) for other in others}
-        )
-
-    below_source_only = {
-        get_label(name): compare_methods(result_set, "source-only", name)
-        for name in COMPARISON_METHODS
-    }
-    above_v1 = {get_label(name): compare_methods(result_set, name, "v1") for name in ABLATIONS[1:]}
+    verdict = partial(format_verdict, seed_accuracies=seed_accuracies)
+    compare = partial(compare_methods, result_set)
     queue_sizes = compare_setting_values(result_set, "queue_size", expects_peak=True)
     probe_counts = compare_setting_values(result_set, "probes", expects_peak=False)
+    paper_settings = compare(PAPER, [PAPER_BASELINE])
+    below_baseline = compare("source-only", COMPARISON_METHODS)
     return {
-        "CDA beats every comparison method": judge_better("cda", COMPARISON_METHODS),
-        "and on every split †": judge_every_split(result_set),
-        "CDA beats source-only, both with the paper's settings": judge_better(
-            PAPER, [PAPER_BASELINE]
-        ),
-        "aligning the features helps": judge_better("cda", ["no-reversal"]),
-        "some comparison methods are below source-only": judge_comparisons(
-            below_source_only, seed_accuracies, needs_all=False
-        ),
-        "every ablation hurts": judge_better("cda", ABLATIONS),
-        "V1 hurts most": judge_all(above_v1),
-        "P4 is the hardest †": judge_hardest_position(result_set),
-        "accuracy rises, then falls, with queue size": judge_all(queue_sizes),
-        "more probes help": judge_all(probe_counts),
-        "the two classifiers diverge, then converge (--paper) †": judge_convergence(studies),
+        "CDA beats every comparison method": verdict(compare("cda", COMPARISON_METHODS)),
+        "and on every split †": compare_on_each_split(result_set),
+        "CDA beats source-only, both with the paper's settings": verdict(paper_settings),
+        "aligning the features helps": verdict(compare("cda", ["no-reversal"])),
+        "some comparison methods are below source-only": verdict(below_baseline, needs_all=False),
+        "every ablation hurts": verdict(compare("cda", ABLATIONS)),
+        "V1 hurts most": verdict(compare("v1", ABLATIONS[1:], sign=-1)),
+        "P4 is the hardest †": compare_positions(result_set),
+        "accuracy rises, then falls, with queue size": verdict(queue_sizes),
+        "more probes help": verdict(probe_counts),
+        "the two classifiers diverge, then converge (--paper) †": compare_distances(result_set),
     }
-
-
-def get_label(method_name: str) -> str:
-    """Return the method's title without its description, such as "V1"."""
-    return re.split("[:,]", TITLES[method_name])[0]
 
 
 def compute_paired_differences(pairs: Iterable[tuple[ResultsBySeed, ResultsBySeed]]) -> list[float]:
@@ -83,12 +63,19 @@ def compute_paired_differences(pairs: Iterable[tuple[ResultsBySeed, ResultsBySee
     return list(differences.values())
 
 
-def compare_methods(result_set: ResultSet, first: str, second: str) -> list[float]:
-    """Return the paired differences of two methods, over all splits."""
-    return compute_paired_differences(
-        (result_set.get_results(split, first), result_set.get_results(split, second))
-        for split in data.SPLITS
-    )
+def compare_methods(
+    result_set: ResultSet, method_name: str, other_names: Iterable[str], sign: int = 1
+) -> Comparisons:
+    """Return `sign` times the differences of `method_name` from each other, over all splits."""
+    comparisons = {}
+    for other_name in other_names:
+        label = re.split("[:,]", TITLES[other_name])[0]  # without its description, such as "V1"
+        pairs = (
+            (result_set.get_results(split, method_name), result_set.get_results(split, other_name))
+            for split in data.SPLITS
+        )
+        comparisons[label] = [sign * value for value in compute_paired_differences(pairs)]
+    return comparisons
 
 
 def compare_setting_values(result_set: ResultSet, setting: str, expects_peak: bool) -> Comparisons:
@@ -110,35 +97,27 @@ def compare_setting_values(result_set: ResultSet, setting: str, expects_peak: bo
     }
 
 
-def compute_p_value(t: float, degrees_of_freedom: int) -> float:
-    """Return P(T > t) for Student's t distribution."""
-    from scipy import stats  # slow to import
-
-    return float(stats.t.sf(t, degrees_of_freedom))
-
-
 def get_significant_sign(differences: Sequence[float], seed_accuracies: Sequence[float]) -> int:
     """Return the sign of the mean of `differences` if it is significant, and otherwise 0.
 
     With fewer than three differences, their variance is taken as twice that of `seed_accuracies`.
     """
-    if len(differences) > 2:
-        sample, scale = differences, 1.0
-    else:
-        sample, scale = seed_accuracies, math.sqrt(2)
+    sample, scale = (differences, 1) if len(differences) > 2 else (seed_accuracies, math.sqrt(2))
     if len(sample) < 2:
         return 0
+    from scipy import stats  # slow to import
+
     standard_error = scale * stdev(sample) / math.sqrt(len(differences))
     t = fmean(differences) / max(standard_error, 1e-9)
-    if compute_p_value(abs(t), len(sample) - 1) >= SIGNIFICANCE_LEVEL:
+    if stats.t.sf(abs(t), len(sample) - 1) >= SIGNIFICANCE_LEVEL:
         return 0
     return 1 if t > 0 else -1
 
 
-def judge_comparisons(
-    comparisons: Comparisons, seed_accuracies: Sequence[float], needs_all: bool
+def format_verdict(
+    comparisons: Comparisons, seed_accuracies: Sequence[float], needs_all: bool = True
 ) -> str:
-    """Judge the claim that all `comparisons` are positive, or at least one if not `needs_all`."""
+    """Return whether all `comparisons` are positive, or at least one if not `needs_all`."""
     if not comparisons or not all(comparisons.values()):
         return NOT_RUN
     figures_by_sign: dict[int, list[str]] = {1: [], 0: [], -1: []}
@@ -153,8 +132,8 @@ def judge_comparisons(
     return f"noise, but for {', '.join(supporting)}" if supporting else "noise"
 
 
-def judge_every_split(result_set: ResultSet) -> str:
-    """Judge whether CDA's mean accuracy is above every comparison method's on each split."""
+def compare_on_each_split(result_set: ResultSet) -> str:
+    """Return whether CDA's mean accuracy is above every comparison method's on each split."""
     is_best = []
     for split in data.SPLITS:
         results = [result_set.get_results(split, name) for name in ("cda", *COMPARISON_METHODS)]
@@ -166,8 +145,8 @@ def judge_every_split(result_set: ResultSet) -> str:
     return f"{'yes' if all(is_best) else 'no'}: it leads on {sum(is_best)} of {len(is_best)}"
 
 
-def judge_hardest_position(result_set: ResultSet) -> str:
-    """Judge whether CDA's mean over the splits of P4 is below those of P1, P2 and P3."""
+def compare_positions(result_set: ResultSet) -> str:
+    """Return whether CDA's mean over the splits of P4 is below those of P1, P2 and P3."""
     results = {split: result_set.get_results(split, "cda") for split in data.SPLITS}
     if not all(results.values()):
         return NOT_RUN
@@ -181,9 +160,9 @@ def judge_hardest_position(result_set: ResultSet) -> str:
     return f"yes: {margin:+.1f}" if hardest == "P4" else f"no: {hardest} {margin:+.1f}"
 
 
-def judge_convergence(studies: Studies) -> str:
-    """Judge whether the peak of |F_1 - F_2| is over 1.25 times both its first and last value."""
-    study = studies.get(("history", PAPER))
+def compare_distances(result_set: ResultSet) -> str:
+    """Return whether the peak of |F_1 - F_2| is over 1.25 times both its first and last value."""
+    study = result_set.studies.get(("history", PAPER))
     if not study:
         return NOT_RUN
     distances = [point["distance"] for point in study["log"]]

@@ -31,7 +31,7 @@ def build_module_command(module: str, thread_count: int, device: str = "") -> li
 class Job:
     """It runs outside the sweep's process, so that its crash cannot stop another job."""
 
-    module: str  # "cli" or "study"
+    module: str  # "cli" or "experiments.studies"
     arguments: tuple[str, ...]  # without --out
     directory: Path  # its --out, which also receives its log
 
@@ -42,9 +42,6 @@ class Job:
     @property
     def log_path(self) -> Path:
         return self.directory / LOG_NAME
-
-    def create_directory(self) -> None:
-        self.directory.mkdir(parents=True, exist_ok=True)
 
     def build_command(self, thread_count: int) -> list[str]:
         """Return the argv of a process that runs only this job, and appends to its log."""

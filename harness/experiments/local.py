@@ -1,11 +1,19 @@
-"""Running jobs concurrently on this machine, in `harness.worker` processes."""
+"""Running jobs concurrently on this machine, in worker processes that execute this module.
 
+A worker runs one job after another, so that they share imports and data. A failed job ends it.
+"""
+
+import gc
 import json
 import os
+import signal
 import subprocess
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -40,24 +48,24 @@ def assign_devices(device: str, job_count: int | None, gigabytes_per_job: float)
 
 
 class Worker:
-    """One device's `harness.worker` process, which is restarted after a failure.
+    """One device's worker process, which is restarted after a failure.
 
     `parent_pipe` is the read end of a pipe. The process stops when the write end is closed.
     """
 
     def __init__(self, device: str, thread_count: int, parent_pipe: int) -> None:
-        self.command = [*build_module_command("worker", thread_count, device), str(parent_pipe)]
+        self.command = build_module_command("experiments.local", thread_count, device)
         self.parent_pipe = parent_pipe
         self.device = "cuda" if device.startswith("cuda:") else device  # it sees only one GPU
         self.process: Any = None
 
     def run_job(self, job: Job) -> str | None:
         """Run `job` to its end, and return the reason for its failure or None."""
-        job.create_directory()
+        job.directory.mkdir(parents=True, exist_ok=True)
         if not self.process or self.process.poll() is not None:
             self.close()
             self.process = subprocess.Popen(
-                self.command,
+                [*self.command, str(self.parent_pipe)],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -100,3 +108,42 @@ def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Outcomes:
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         for future in as_completed([pool.submit(run_job, job) for job in jobs]):
             yield future.result()
+
+
+def cache_last_result(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `lru_cache(maxsize=1)`, but keyed by `repr`, so the arguments need not be hashable."""
+    cache: dict[str, Any] = {}
+
+    def call_cached(*arguments: object) -> Any:
+        key = repr(arguments)
+        if key not in cache:
+            cache.clear()  # before the call, so that two results are never in memory
+            cache[key] = function(*arguments)
+        return cache[key]
+
+    return call_cached
+
+
+def serve_jobs(parent_pipe: int) -> None:
+    """In a worker, run each request of `Worker.run_job` from stdin, and reply on stdout."""
+    from ..run.pipeline import read_task  # imports matplotlib
+
+    def exit_with_parent() -> None:
+        os.read(parent_pipe, 1)  # returns when the sweep ends, even if it was killed
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    task_reader = cache_last_result(read_task)
+    reply_descriptor = os.dup(1)
+    for module, argv, log_path in map(json.loads, sys.stdin):
+        with open(log_path, "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        import_module(f"..{module}", __package__).main(argv, task_reader)
+        sys.stdout.flush()
+        gc.collect()
+        os.write(reply_descriptor, JOB_DONE)
+
+
+if __name__ == "__main__":
+    serve_jobs(parent_pipe=int(sys.argv[1]))

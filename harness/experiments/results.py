@@ -1,25 +1,27 @@
-"""Loading the records of many runs, and collecting them into DATASET.jsonl files.
+"""Loading the records of many runs, and looking them up by split, method name and setting.
 
 A record is the result of a run, a study, or a line that `harness.shifts` printed.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from .. import data
 from ..run import migrations, provenance, storage
 from ..run.settings import PATH_SETTINGS, Settings
-from ..run.storage import Result
-from .keys import ExperimentKey, get_key
+from . import keys
+from .keys import MAIN_SPLIT, ExperimentKey
 
 SHIFTS_DATASET = "emnist"  # that `harness.shifts` transforms
 RECORD_PATTERNS = storage.RESULT, "*-seed*.json", "*study.json"
+NOT_RUN = "not run"  # in a report, in place of a missing figure
 
 Record = dict[str, Any]
-ResultsBySeed = dict[int, Result]
+ResultsBySeed = dict[int, Record]
 ResultIndex = dict[ExperimentKey, ResultsBySeed]
 
 
@@ -29,7 +31,7 @@ class StoredRecord(NamedTuple):
     record: Record  # in the current format
 
 
-def read_stored_records(*directories: Path) -> Iterator[StoredRecord]:
+def iterate_records(*directories: Path) -> Iterator[StoredRecord]:
     """Yield the files of `RECORD_PATTERNS` at any depth, and the lines of each DATASET.jsonl."""
     for directory in directories:
         for pattern in RECORD_PATTERNS:
@@ -45,18 +47,14 @@ def read_stored_records(*directories: Path) -> Iterator[StoredRecord]:
                 yield StoredRecord(path, line, migrations.migrate_record(record, path))
 
 
-def iterate_records(*directories: Path) -> Iterator[tuple[Path, Record]]:
-    """Yield each record in `directories` in the current format, after the path of its file."""
-    for path, _, record in read_stored_records(*directories):
-        yield path, record
-
-
 def is_current(record: Record) -> bool:
     """Return whether the current code of its method produced a result or a study."""
-    fingerprint = record["revision"]["method"]
-    return bool(fingerprint) and fingerprint == provenance.get_fingerprint(
-        record["config"]["method"]
-    )
+    stored = record["revision"]["method"]
+    return bool(stored) and stored == provenance.get_fingerprint(record["config"]["method"])
+
+
+def get_record_key(record: Record, dataset_fingerprint: str | None = None) -> ExperimentKey:
+    return keys.get_key(Settings.from_dict(record["config"]), dataset_fingerprint)
 
 
 def load_results(*directories: Path, current_only: Path | None = None) -> ResultIndex:
@@ -64,24 +62,21 @@ def load_results(*directories: Path, current_only: Path | None = None) -> Result
 
     Of two copies of a run, that of the current code is used, or else the first.
     """
-    searches = [(directory, True) for directory in directories]
-    if current_only:
-        searches.insert(0, (current_only, False))
     index: ResultIndex = {}
-    for directory, accepts_other_code in searches:
-        for path, record in iterate_records(directory):
+    for directory in filter(None, [current_only, *directories]):
+        for path, _, record in iterate_records(directory):
             if "study" not in record and "shift" not in record:
-                add_result(index, record, path, accepts_other_code)
+                add_result(index, record, path, accepts_other_code=directory in directories)
     return index
 
 
-def add_result(index: ResultIndex, result: Result, path: Path, accepts_other_code: bool) -> None:
+def add_result(index: ResultIndex, result: Record, path: Path, accepts_other_code: bool) -> None:
     try:
         settings = Settings.from_dict(result["config"])
         fingerprint = result["data"]["fingerprint"]
         if not (accepts_other_code or is_current(result)):
             return
-        results_by_seed = index.setdefault(get_key(settings, result["data"]["folder"]), {})
+        results_by_seed = index.setdefault(keys.get_key(settings, result["data"]["folder"]), {})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a result of this program ({error})") from error
     first = results_by_seed.setdefault(settings.seed, result)
@@ -94,37 +89,140 @@ def add_result(index: ResultIndex, result: Result, path: Path, accepts_other_cod
         )
 
 
+def load_studies(*directories: Path) -> list[Record]:
+    """Return the studies in ascending precedence: the current code's last, then the first found."""
+    studies = [record for _, _, record in iterate_records(*directories) if "study" in record]
+    return sorted(reversed(studies), key=is_current)
+
+
 def collect_records(directories: Collection[Path], output_directory: Path) -> None:
     """Add the records in `directories` to `output_directory`/DATASET.jsonl.
 
-    A record replaces an earlier one of the same run. Each keeps the format that it was stored in.
+    A record replaces an earlier one of the same run. Each keeps the format that it was stored in,
+    without local paths or the details of classes and columns.
     """
-    added = sorted(
-        read_stored_records(*directories),
-        key=lambda stored: "shift" not in stored.record and is_current(stored.record),
-    )
+    added = list(iterate_records(*directories))
+    added.sort(key=lambda stored: "shift" not in stored.record and is_current(stored.record))
     lines: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
-    for _, text, record in [*read_stored_records(output_directory), *added]:
+    for _, text, record in [*iterate_records(output_directory), *added]:
+        stored = json.loads(text)
         if "shift" in record:
-            lines[SHIFTS_DATASET][record["shift"], record["flags"]] = format_line(text)
+            dataset, key = SHIFTS_DATASET, (record["shift"], record["flags"])
         else:
             settings = Settings.from_dict(record["config"])
             subject = record.get("study") or record["data"]["fingerprint"]
-            lines[settings.dataset][subject, repr(settings.identity)] = format_line(text)
+            dataset, key = settings.dataset, (subject, repr(settings.identity))
+            stored["config"] |= dict.fromkeys(stored["config"].keys() & PATH_SETTINGS)
+            stored.pop("column_drift", None)
+            for domain in () if "study" in record else stored.get("domains", ()):
+                domain.pop("shares", None)
+                domain.pop("classes", None)
+        lines[dataset][key] = json.dumps(stored, separators=(",", ":")) + "\n"
     for dataset, dataset_lines in lines.items():
         contents = "".join(dataset_lines.values()).encode()
         storage.write_atomically(output_directory / f"{dataset}.jsonl", contents)
 
 
-def format_line(text: bytes) -> str:
-    """Return a stored record as one line, without local paths or details of classes and columns."""
-    record = json.loads(text)
-    if "shift" not in record:
-        config = record["config"]
-        config |= dict.fromkeys(config.keys() & PATH_SETTINGS)
-        if "study" not in record:
-            for domain in record.get("domains", ()):
-                domain.pop("shares", None)
-                domain.pop("classes", None)
-            record.pop("column_drift", None)
-    return json.dumps(record, separators=(",", ":")) + "\n"
+def list_accuracies(results: ResultsBySeed) -> list[float]:
+    return [result["accuracy"] for result in results.values()]
+
+
+def compute_mean_accuracy(results: ResultsBySeed) -> float:
+    return fmean(list_accuracies(results))
+
+
+class ResultSet:
+    """The scored results of one data set, and its studies.
+
+    Args:
+        index: the results of any data sets.
+        dataset: the `--dataset` value to select.
+        dataset_fingerprint: selects one of several user-supplied data sets.
+        studies: the studies of any data sets, in ascending precedence.
+
+    Attributes:
+        name: the stem of its files in a report.
+        paths: the tables or data directories that its runs read.
+        shared_changes: the non-default settings of every run whose method has that setting.
+            Lookups apply them in place of the defaults.
+        studies: by study name and method name, those with the settings and data of these results,
+            and with their code or the current code.
+    """
+
+    def __init__(
+        self,
+        index: ResultIndex,
+        dataset: str,
+        dataset_fingerprint: str | None = None,
+        studies: Sequence[Record] = (),
+    ) -> None:
+        self.dataset = self.name = dataset
+        self.dataset_fingerprint = dataset_fingerprint
+        if len({key.dataset_fingerprint for key in index if key.dataset == dataset}) > 1:
+            self.name += f"-{(dataset_fingerprint or '')[:6]}"
+
+        self.index: ResultIndex = {}
+        for key, results in index.items():
+            scored = {seed: r for seed, r in results.items() if r.get("accuracy") is not None}
+            if scored and (key.dataset, key.dataset_fingerprint) == (dataset, dataset_fingerprint):
+                self.index[key] = scored
+        self.results = [result for results in self.index.values() for result in results.values()]
+        path_setting = data.DATASETS[dataset].path_setting or "data_dir"
+        self.paths = {result["config"][path_setting] for result in self.results}
+        self.shared_changes = frozenset(
+            (name, value)
+            for name, value in {change for key in self.index for change in key.changes}
+            if all(dict(key.settings).get(name, value) == value for key in self.index)
+        )
+        copies = {r["data"]["fingerprint"] for r in self.results if not r["config"]["validate"]}
+        if len(copies) > 1 and data.DATASETS[dataset].has_one_fingerprint:
+            raise ValueError(
+                f"these results come from more than one copy of {dataset} (fingerprints "
+                f"{', '.join(sorted(copies))}); keep them in separate directories"
+            )
+
+        self.studies: dict[tuple[str, str], Record] = {}
+        for study in studies:
+            key = get_record_key(study, dataset_fingerprint)
+            if key == self.get_key(MAIN_SPLIT, key.method_name) and self.has_data_and_code(study):
+                self.studies[study["study"], key.method_name] = study
+
+    def has_data_and_code(self, study: Record) -> bool:
+        if self.dataset_fingerprint and study["config"]["data_dir"] not in self.paths:
+            return False
+        code_fingerprints = {result["revision"]["method"] for result in self.results}
+        return is_current(study) or study["revision"]["method"] in code_fingerprints
+
+    def get_key(self, split: str, method_name: str, **changes: Any) -> ExperimentKey:
+        """Return the key with the method's defaults, then `shared_changes`, then `changes`."""
+        overrides = dict(self.shared_changes) | changes
+        settings = frozenset(
+            (name, overrides.get(name, default))
+            for name, default in keys.get_default_settings(self.dataset, method_name)
+        )
+        split = keys.get_canonical_split(split, method_name)
+        return ExperimentKey(self.dataset, split, method_name, settings, self.dataset_fingerprint)
+
+    def get_results(self, split: str, method_name: str, **changes: Any) -> ResultsBySeed:
+        """Return the results of `get_key`, or an empty dict if that experiment has not run."""
+        return self.index.get(self.get_key(split, method_name, **changes), {})
+
+    def get_results_by_value(self, method_name: str, setting: str) -> dict[int, ResultsBySeed]:
+        """Return the results on `MAIN_SPLIT` for each value of `setting`, in ascending order."""
+        values = {value for key in self.index for name, value in key.settings if name == setting}
+        results = {v: self.get_results(MAIN_SPLIT, method_name, **{setting: v}) for v in values}
+        batch_size = dict(self.get_key(MAIN_SPLIT, method_name).settings)["batch_size"]
+        if setting == "queue_size" and not results.get(batch_size):
+            results[batch_size] = self.get_results(MAIN_SPLIT, "v6")  # its queue is a batch
+        return {value: results[value] for value in sorted(results) if results[value]}
+
+
+def build_result_sets(
+    index: ResultIndex, datasets: Collection[str], study_directories: Sequence[Path]
+) -> list[ResultSet]:
+    """Return a set for each of `datasets` that has scored results, and for each fingerprint."""
+    studies = load_studies(*study_directories)
+    groups = {(key.dataset, key.dataset_fingerprint) for key in index if key.dataset in datasets}
+    result_sets = [ResultSet(index, *group, studies) for group in groups]
+    result_sets.sort(key=lambda each: (each.dataset, each.dataset_fingerprint or ""))
+    return [result_set for result_set in result_sets if result_set.index]

@@ -1,4 +1,4 @@
-"""The runs of a sweep: their jobs and directories, and which of them remain."""
+"""The runs of a sweep: their settings, directories and data."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,23 +11,19 @@ from .. import data
 from ..run import directories
 from ..run.features import prepare_task
 from ..run.settings import Settings
-from ..run.storage import Result
 from ..training.models import ModelConfig
 from . import keys
 from .jobs import Job
-from .results import ResultIndex
+from .results import Record, ResultIndex
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Job):
     settings: Settings
-    job: Job
 
-    def find_result(
-        self, index: ResultIndex, dataset_fingerprint: str | None = None
-    ) -> Result | None:
-        key = keys.get_key(self.settings, dataset_fingerprint)
-        return index.get(key, {}).get(self.settings.seed)
+    def find_result(self, index: ResultIndex, fingerprint: str | None = None) -> Record | None:
+        """Return its result in `index`. `fingerprint` is that of a user-supplied data set."""
+        return index.get(keys.get_key(self.settings, fingerprint), {}).get(self.settings.seed)
 
 
 def create_run(
@@ -49,40 +45,7 @@ def create_run(
     arguments = keys.format_arguments((name, values[name]) for name in names)
     directory = output_directory / directories.format_directory_name(settings)
     directories.check_outside_data(directory, settings)
-    return Run(settings, Job("cli", tuple(arguments), directory))
-
-
-def find_remaining_runs(
-    runs: Iterable[Run], index: ResultIndex, is_dry_run: bool, is_local: bool
-) -> tuple[list[Run], list[str]]:
-    """Return the runs that have no result in `index`, and the data sets that failed to load.
-
-    Args:
-        is_dry_run: whether to load only the data that is needed to identify a stored result.
-        is_local: whether the runs' device is on this machine.
-    """
-    requested_runs = list({run.job.directory: run for run in runs}.values())
-    fingerprints: dict[str, str | None] = {}
-    skipped_datasets = []
-    for dataset in dict.fromkeys(run.settings.dataset for run in requested_runs):
-        needs_fingerprint = any(key.dataset == dataset and key.dataset_fingerprint for key in index)
-        if is_dry_run and not needs_fingerprint:
-            continue
-        dataset_runs = [run for run in requested_runs if run.settings.dataset == dataset]
-        try:
-            fingerprints[dataset] = prepare_data(dataset_runs, index, is_local and not is_dry_run)
-        except (OSError, ValueError) as error:
-            print(f"Skipping {dataset}: {error}", file=sys.stderr)
-            skipped_datasets.append(dataset)
-
-    requested_runs = [run for run in requested_runs if run.settings.dataset not in skipped_datasets]
-    remaining_runs = [
-        run
-        for run in requested_runs
-        if not run.find_result(index, fingerprints.get(run.settings.dataset))
-    ]
-    print(f"{len(remaining_runs)} of {len(requested_runs)} runs remain.", flush=True)
-    return remaining_runs, skipped_datasets
+    return Run("cli", tuple(arguments), directory, settings)
 
 
 def prepare_data(runs: Sequence[Run], index: ResultIndex, caches_features: bool) -> str | None:
@@ -111,20 +74,16 @@ def prepare_data(runs: Sequence[Run], index: ResultIndex, caches_features: bool)
 
 def assign_directories(runs: Iterable[Run], reused_directories: Sequence[Path]) -> list[Run]:
     """Return `runs`, with a new directory for each whose own was trained by other code."""
+    reused = [path.resolve() for path in reused_directories]
     assigned_runs = []
     moved_count = 0
     for run in runs:
-        default_directory = directories.find_renamed_directory(run.job.directory)
-        is_reused = any(
-            default_directory.resolve().is_relative_to(path.resolve())
-            for path in reused_directories
-        )
-        directory = default_directory
+        directory = default_directory = directories.find_renamed_directory(run.directory)
+        is_reused = any(map(directory.resolve().is_relative_to, reused))
         with suppress(ValueError):  # a damaged checkpoint fails its own job, and no other
             directory = directories.select_directory(directory, run.settings, not is_reused)
-        if directory != default_directory:
-            moved_count += 1
-        assigned_runs.append(replace(run, job=replace(run.job, directory=directory)))
+        moved_count += directory != default_directory
+        assigned_runs.append(replace(run, directory=directory))
     if moved_count:
         print(
             f"note: other code trained {moved_count} of the stored runs, which stay as they are; "

@@ -54,7 +54,7 @@ def run_jobs(jobs: Sequence[Job], log_directory: Path, options: Mapping[str, Any
         for start in range(0, len(jobs), MAX_ARRAY_SIZE):
             array = jobs[start : start + MAX_ARRAY_SIZE]
             for job in array:
-                job.create_directory()
+                job.directory.mkdir(parents=True, exist_ok=True)
             commands = [job.build_command(options["cpus_per_task"]) for job in array]
             pending += zip(array, executor.map_array(runner, commands), strict=True)
         while pending:

@@ -1,5 +1,9 @@
-"""Studies: the measurements that the figures need and that a run does not store."""
+"""Studies: the measurements that the figures need and that a run does not store.
 
+As a job, this module takes `NAME --out DIR [flags of cda.py]`, and writes DIR/study.json.
+"""
+
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,22 +15,18 @@ from torch import Tensor
 
 import cda
 
-from .. import data
-from ..evaluation import metrics
-from ..run import provenance
+from .. import cli, data
+from ..arguments import Parser, parse_settings
+from ..run import provenance, storage
 from ..run.pipeline import TaskReader, load_task, read_task
 from ..run.settings import Settings, get_baseline_settings
 from ..training.batches import convert_to_float
 from ..training.inference import predict_outputs
 from ..training.loop import train_model
 from ..training.scoring import subsample_domain
-from . import keys, results
-from .result_set import ResultSet
+from .results import Record
 
 HISTORY_LENGTH = 60  # points in the log of `measure_history`
-
-Study = dict[str, Any]
-Studies = dict[tuple[str, str], Study]  # by study name and method name
 
 
 def compute_mmd(a: Tensor, b: Tensor) -> float:
@@ -56,16 +56,11 @@ def encode_domains(model: Any, *domains: data.Domain) -> Tensor:
 
 
 def measure_accuracy(model: Any, domain: data.Domain) -> float:
-    probabilities = predict_outputs(model, domain)
-    labels = torch.as_tensor(domain.labels)
-    return metrics.compute_accuracy(metrics.Predictions(probabilities, labels))
+    is_correct = predict_outputs(model, domain).argmax(1) == torch.as_tensor(domain.labels)
+    return 100 * int(is_correct.sum()) / len(is_correct)
 
 
-def describe_revision(settings: Settings) -> Study:
-    return {"revision": {"method": provenance.get_fingerprint(settings.method)}}
-
-
-def measure_transfer(settings: Settings, reader: TaskReader = read_task) -> Study:
+def measure_transfer(settings: Settings, reader: TaskReader = read_task) -> Record:
     """The study "benchmark": train source-only on each of up to ten domains, and test it on all.
 
     Each model has a fifth of the steps, and at most as many samples as the median domain. In the
@@ -73,14 +68,10 @@ def measure_transfer(settings: Settings, reader: TaskReader = read_task) -> Stud
     """
     task = load_task(replace(settings, split="P1S1", probes=8), reader=reader)
     settings = replace(get_baseline_settings(settings), steps=max(1, settings.steps // 5))
-    tests_by_name = {
-        domain.name: subsample_domain(domain, 1000)
-        for domain in task.test_domains
-        if len(domain.inputs) > 1
-    }
+    tests = {domain.name: domain for domain in task.test_domains if len(domain.inputs) > 1}
     candidates = task.sources[0], *task.probes, task.sources[1]
-    domains = [domain for domain in candidates if domain.name in tests_by_name]
-    test_domains = [tests_by_name[domain.name] for domain in domains]
+    domains = [domain for domain in candidates if domain.name in tests]
+    test_domains = [subsample_domain(tests[domain.name], 1000) for domain in domains]
     sample_count = min(median_high(len(domain.inputs) for domain in domains), 4000)
 
     accuracies, distances = [], []
@@ -93,16 +84,11 @@ def measure_transfer(settings: Settings, reader: TaskReader = read_task) -> Stud
         # On the diagonal, one half of the domain is compared with the other.
         reference, features[index] = features[index].tensor_split(2)
         distances.append([compute_mmd(reference, e) for e in features])
-    return {
-        "attribute": task.attribute,
-        "domains": [domain.name for domain in domains],
-        "accuracy": accuracies,
-        "mmd": distances,
-        **describe_revision(settings),
-    }
+    names = [domain.name for domain in domains]
+    return {"attribute": task.attribute, "domains": names, "accuracy": accuracies, "mmd": distances}
 
 
-def measure_history(settings: Settings, reader: TaskReader = read_task) -> Study:
+def measure_history(settings: Settings, reader: TaskReader = read_task) -> Record:
     """The study "history": one run's losses and |F_1 - F_2| over time, and its final t-SNE.
 
     Held-out samples are only measured, so the training is the same as that of cda.py.
@@ -111,9 +97,7 @@ def measure_history(settings: Settings, reader: TaskReader = read_task) -> Study
     unseen_names = set(task.target_names) - {domain.name for domain in task.probes}
     targets = [domain for domain in task.test_domains if domain.name in unseen_names]
     if not targets:
-        raise ValueError(
-            "the study history needs a target domain that is not a probe, and there is none"
-        )
+        raise ValueError("the study history needs a target domain that is not a probe")
     unseen = [subsample_domain(domain, 300 // len(targets)) for domain in targets]
     recent_losses: list[dict[str, float]] = []
     log: list[dict[str, float]] = []
@@ -140,7 +124,7 @@ def measure_history(settings: Settings, reader: TaskReader = read_task) -> Study
         if domain.name in source_names
     }
     features["unseen targets"] = encode_domains(model, *unseen).cpu()
-    return {"log": log, "t-SNE": compute_tsne(features), **describe_revision(settings)}
+    return {"log": log, "t-SNE": compute_tsne(features)}
 
 
 def compute_tsne(groups: dict[str, Tensor]) -> dict[str, list[list[float]]]:
@@ -153,29 +137,21 @@ def compute_tsne(groups: dict[str, Tensor]) -> dict[str, list[list[float]]]:
     return {name: part.tolist() for name, part in zip(groups, parts, strict=True)}
 
 
-STUDIES = {"benchmark": measure_transfer, "history": measure_history}
+@cli.exit_on_error()
+def main(argv: Sequence[str] | None = None, task_reader: TaskReader = read_task) -> None:
+    studies = {"benchmark": measure_transfer, "history": measure_history}
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("name", choices=studies)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    options, run_arguments = parser.parse_known_args(argv)
+    settings = parse_settings(run_arguments)
+    with storage.lock_directory(options.out):
+        measurements = json.dumps(studies[options.name](settings, task_reader))
+        study = {"study": options.name, "config": settings.to_dict()}
+        study |= json.loads(measurements, parse_float=lambda text: float(f"{float(text):.4g}"))
+        study["revision"] = {"method": provenance.get_fingerprint(settings.method)}
+        storage.write_atomically(options.out / "study.json", f"{json.dumps(study)}\n".encode())
 
 
-def load_studies(*directories: Path) -> list[Study]:
-    """Return the studies in ascending precedence: the current code's last, then the first found."""
-    studies = [record for _, record in results.iterate_records(*directories) if "study" in record]
-    return sorted(reversed(studies), key=results.is_current)
-
-
-def get_study_key(study: Study, dataset_fingerprint: str | None = None) -> keys.ExperimentKey:
-    return keys.get_key(Settings.from_dict(study["config"]), dataset_fingerprint)
-
-
-def load_matching_studies(result_set: ResultSet, directories: Sequence[Path]) -> Studies:
-    """Return the studies with the settings and data of `result_set`, by its code or the current."""
-    method_fingerprints = {result["revision"]["method"] for result in result_set.results}
-    studies = {}
-    for study in load_studies(*directories):
-        key = get_study_key(study, result_set.dataset_fingerprint)
-        if key != result_set.get_key(keys.MAIN_SPLIT, key.method_name):
-            continue
-        if result_set.dataset_fingerprint and study["config"]["data_dir"] not in result_set.paths:
-            continue
-        if results.is_current(study) or study["revision"]["method"] in method_fingerprints:
-            studies[study["study"], key.method_name] = study
-    return studies
+if __name__ == "__main__":
+    main()

@@ -6,12 +6,12 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
-from ... import data
-from ...run.report import format_percent
-from .. import keys, plan, results
-from ..keys import MAIN_SPLIT, TITLES
-from ..result_set import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
-from . import Rows
+from .. import data
+from ..run.report import format_percent
+from . import keys, plan, results
+from .keys import MAIN_SPLIT, TITLES
+from .markup import Rows
+from .results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
 
 DRIFT_BENCHMARKS = [name for name, dataset in data.DATASETS.items() if dataset.is_drift_benchmark]
 CELL_LEGEND = "the mean ± the standard deviation over seeds, and (the number of seeds)"
@@ -93,7 +93,7 @@ def build_shift_table(directories: Sequence[Path]) -> Rows:
     columns = "accuracy", "worst", "like the sources", "like the probes"
     rows = [
         [record["shift"], record["flags"], *(format_percent(record.get(name)) for name in columns)]
-        for _, record in results.iterate_records(*directories)
+        for _, _, record in results.iterate_records(*directories)
         if "shift" in record
     ]
     return [["shift", "with", *columns], *sorted(rows)]
