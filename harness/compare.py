@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from . import cli
-from .experiments.accuracy import CELL_LEGEND, format_cell
 from .experiments.claims import compute_paired_differences
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import ResultsBySeed
 from .run import storage
 from .sweep import Grid, Sweep, add_grid_arguments, create_grid, create_parser
+from .tables import CELL_LEGEND, format_cell
 from .training.registry import BASELINE
 
 LEGEND = (

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import RidgeCV
+from sklearn.pipeline import make_pipeline
 
 from . import cli, table_suite
 from .estimator import DriftClassifier, DriftRegressor
@@ -29,8 +31,6 @@ RIDGE_PENALTIES = np.logspace(-6, 4, 21)
 def fit_baseline(method: str, x: pd.DataFrame, labels: pd.Series, weights: np.ndarray) -> Any:
     """Fit LightGBM, or ridge regression with the penalty of the lowest leave-one-out error."""
     from lightgbm import LGBMClassifier, LGBMRegressor
-    from sklearn.linear_model import RidgeCV
-    from sklearn.pipeline import make_pipeline
 
     if method == RIDGE:
         encoder = table_suite.create_linear_encoder(x).set_params(sparse_threshold=0)

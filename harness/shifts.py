@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -139,8 +138,8 @@ def augment_batches(transform: Transform, batches: Iterator[cda.Batch]) -> Itera
         yield {**batch, "x": torch.cat(parts) / 255}
 
 
-def train_and_score(shift: str, is_known: bool, settings: Settings) -> dict[str, Any]:
-    """Return `scoring.score_model` of a new model. If `is_known`, it trains on the whole shift."""
+def train_and_score(shift: str, is_known: bool, settings: Settings) -> dict[str, float]:
+    """Return the accuracies of a new model by name. If `is_known`, it trains on the whole shift."""
     data_config = settings.extract_config(data.DataConfig)
     model_config = settings.extract_config(ModelConfig)
     task = load_shifted_task(shift, data_config)
@@ -158,31 +157,25 @@ def train_and_score(shift: str, is_known: bool, settings: Settings) -> dict[str,
     trainer = loop.train_model(
         settings, training_task, source_transform=source_transform, show_progress=True
     )
-    return scoring.score_model(trainer.model, task, show_progress=True)
+    scores = scoring.score_model(trainer.model, task, show_progress=True)
+    domains = scores["domains"] if shift in CORRUPTIONS else []
+    accuracies = {domain["name"]: domain["accuracy"] for domain in domains if domain["count"]}
+    return accuracies | {"accuracy": scores["accuracy"], "worst": scores["worst"]}
 
 
+@cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.exit_on_error():
-        parser = Parser(description=__doc__, allow_abbrev=False)
-        known_names = [f"known-{name}" for name in SHIFT_NAMES]
-        parser.add_argument("shift", choices=[*SHIFT_NAMES, *known_names])
-        options, run_arguments = parser.parse_known_args(argv)
-        settings = parse_settings([*run_arguments, "--dataset", SHIFTS_DATASET])
-        shift = options.shift.removeprefix("known-")
-        scores = train_and_score(shift, options.shift in known_names, settings)
-
-        overrides = parse_overrides(run_arguments)
-        flags = format_arguments(
-            (name, value) for name, value in overrides.items() if name not in RUNTIME_OPTIONS
-        )
-        record = {"shift": options.shift, "flags": " ".join(flags)}
-        if shift in CORRUPTIONS:
-            for domain in scores["domains"]:
-                if domain["count"]:
-                    record[domain["name"]] = round(domain["accuracy"], 2)
-        for name in "accuracy", "worst":
-            record[name] = round(scores[name], 2)
-        print(json.dumps(record))
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    known_names = [f"known-{name}" for name in SHIFT_NAMES]
+    parser.add_argument("shift", choices=[*SHIFT_NAMES, *known_names])
+    options, run_arguments = parser.parse_known_args(argv)
+    settings = parse_settings([*run_arguments, "--dataset", SHIFTS_DATASET])
+    shift = options.shift.removeprefix("known-")
+    accuracies = train_and_score(shift, options.shift in known_names, settings)
+    overrides = parse_overrides(run_arguments).items()
+    flags = format_arguments(item for item in overrides if item[0] not in RUNTIME_OPTIONS)
+    record = {"shift": options.shift, "flags": " ".join(flags)}
+    print(json.dumps(record | {name: round(value, 2) for name, value in accuracies.items()}))
 
 
 if __name__ == "__main__":

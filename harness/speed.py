@@ -3,7 +3,7 @@
 All inputs are synthetic. Each case runs in a new process, so that its peak memory is its own.
 """
 
-import argparse
+import itertools
 import math
 import sys
 import tempfile
@@ -19,6 +19,8 @@ import torch
 
 import cda
 
+from . import cli
+from .arguments import Parser
 from .benchmarks import Benchmark, Jobs, commands, estimators, steps
 from .benchmarks.steps import AUTHORS_SIZES, Sizes, prepare_step
 from .export import ONNX_PACKAGES
@@ -73,16 +75,15 @@ def measure_jobs(jobs: Jobs, device: torch.device, seconds: float = 10) -> dict[
     """
     durations: dict[str, list[float]] = {name: [] for name in jobs}
     deadline = time.perf_counter() + seconds
-    round_count = 0
-    while round_count < WARM_UP_ROUNDS + MIN_TIMED_ROUNDS or time.perf_counter() < deadline:
+    for round_count in itertools.count(1):
         for name, job in jobs.items():
             start_time = time.perf_counter()
             job()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             durations[name].append(time.perf_counter() - start_time)
-        round_count += 1
-        if round_count == 1 and time.perf_counter() > deadline:
+        is_enough = round_count == 1 or round_count >= WARM_UP_ROUNDS + MIN_TIMED_ROUNDS
+        if is_enough and time.perf_counter() >= deadline:
             break
     return {
         name: 1000 * median(values[WARM_UP_ROUNDS:] or values) for name, values in durations.items()
@@ -119,20 +120,18 @@ def run_case(case_name: str, device: torch.device) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+@cli.exit_on_error()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("keywords", nargs="*", help="run only the cases whose names have them all")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    try:
-        device = cda.select_device(options.device)
-    except ValueError as error:
-        parser.error(str(error))
+    device = cda.select_device(options.device)
     available = (CASES | GPU_CASES) if device.type == "cuda" else CASES
     selected = [name for name in available if all(word in name for word in options.keywords)]
     if not selected:
-        keywords = " ".join(options.keywords)
-        parser.error(f"no case on {device} matches {keywords}; choose from: {'; '.join(available)}")
+        keywords, names = " ".join(options.keywords), "; ".join(available)
+        raise ValueError(f"no case on {device} matches {keywords}; choose from: {names}")
 
     hardware = get_hardware_name(device) or device
     print(f"torch {torch.__version__}, {hardware}, native bf16: {cda.has_native_bf16(device)}\n")

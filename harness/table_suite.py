@@ -17,6 +17,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from sklearn import compose, impute, linear_model, pipeline, preprocessing
 
 from . import cli, data, methods
 from .arguments import Parser
@@ -24,10 +25,10 @@ from .evaluation import metrics
 from .evaluation.intervals import compute_rmse
 from .experiments import suite
 from .experiments.results import Record
-from .experiments.suite import BASELINES, FILE_NAME, PROTOCOLS, RECENCY_BASELINE
+from .experiments.suite import FILE_NAME, LIGHTGBM, LOGISTIC, PROTOCOLS, RECENCY_BASELINE
 from .predict import Classifier
 from .run import provenance, storage
-from .training import registry
+from .training.registry import METHODS, VECTOR_DEFAULT
 
 MAX_BASELINE_CATEGORIES = 250
 
@@ -65,12 +66,10 @@ def split_table(table: pd.DataFrame, protocol: str) -> tuple[pd.DataFrame, pd.Da
 
 def compute_scores(probabilities: pd.DataFrame, labels: pd.Series) -> Record:
     """Return accuracy, balanced accuracy, the mean one-vs-rest AUC and the ECE, in percent."""
-    label_indices = probabilities.columns.get_indexer(labels)
-    is_unknown = label_indices < 0
-    label_indices[is_unknown] = data.encode_unknown_classes(labels[is_unknown].to_numpy())
-    predictions = metrics.Predictions(
-        torch.tensor(probabilities.to_numpy()), torch.tensor(label_indices)
-    )
+    indices = probabilities.columns.get_indexer(labels)
+    is_unknown = indices < 0
+    indices[is_unknown] = data.encode_unknown_classes(labels[is_unknown].to_numpy())
+    predictions = metrics.Predictions(torch.tensor(probabilities.values), torch.tensor(indices))
     scores = metrics.compute_all_metrics(predictions, list(probabilities))
     names = "accuracy", "balanced_accuracy", "auc", "calibration_error"
     return {name: round(scores[name], 2) for name in names}
@@ -97,29 +96,24 @@ def encode_features(train: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFra
 
 def create_linear_encoder(x: pd.DataFrame) -> Any:
     """Return a transformer that one-hot encodes, imputes and standardises the features `x`."""
-    from sklearn import compose, impute, preprocessing
-    from sklearn.pipeline import make_pipeline
-
     imputer = impute.SimpleImputer(strategy="median", add_indicator=True)
     return compose.make_column_transformer(
         (preprocessing.OneHotEncoder(handle_unknown="ignore"), list(x.select_dtypes("category"))),
-        remainder=make_pipeline(imputer, preprocessing.StandardScaler()),
+        remainder=pipeline.make_pipeline(imputer, preprocessing.StandardScaler()),
     )
 
 
 def score_baselines(train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Record]:
     """Yield the scores of the baselines, with their default settings, on all labelled rows."""
     from lightgbm import LGBMClassifier
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline
 
     is_fully_labelled = train.label.notna().all()
     train = train.dropna(subset="label")
     x, test_x = encode_features(train, test)
     trees = LGBMClassifier(verbose=-1, n_jobs=1)
-    linear = make_pipeline(create_linear_encoder(x), LogisticRegression(max_iter=200))
-    baselines: list[tuple[str, Any, dict[str, Any]]]
-    baselines = [(BASELINES[0], trees, {}), (BASELINES[1], linear, {})]
+    logistic = linear_model.LogisticRegression(max_iter=200)
+    linear = pipeline.make_pipeline(create_linear_encoder(x), logistic)
+    baselines: list[tuple[str, Any, Record]] = [(LIGHTGBM, trees, {}), (LOGISTIC, linear, {})]
     if is_fully_labelled:  # the strongest weights that our own learner can give
         weights = methods.tabular.recency.MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
         baselines.append((RECENCY_BASELINE, trees, {"sample_weight": weights / weights.mean()}))
@@ -170,14 +164,12 @@ def store_scores(directory: Path, path: Path, protocol: str, scores: Iterable[Re
     storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
 
 
+@cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    with cli.exit_on_error(), warnings.catch_warnings(action="ignore"):
-        parser = create_parser(__doc__, PROTOCOLS)
-        parser.add_argument(
-            "--methods", nargs="+", choices=registry.METHODS, default=[registry.VECTOR_DEFAULT]
-        )
-        options = parser.parse_args(argv)
-
+    parser = create_parser(__doc__, PROTOCOLS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[VECTOR_DEFAULT])
+    options = parser.parse_args(argv)
+    with warnings.catch_warnings(action="ignore"):
         for protocol, path in product(options.protocols, list_tables(options.directory)):
             train, test = split_table(pd.read_parquet(path).astype({"label": str}), protocol)
             scores = list(score_baselines(train, test))

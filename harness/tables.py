@@ -3,17 +3,21 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
+from statistics import fmean, stdev
 
 from . import cli, data
 from .arguments import Parser
-from .experiments import accuracy, claims, keys, markup, plan, results, suite
-from .experiments.accuracy import CELL_LEGEND, DRIFT_BENCHMARKS
-from .experiments.markup import render_markdown
-from .experiments.results import NOT_RUN, ResultSet
+from .experiments import claims, keys, markup, plan, results, suite
+from .experiments.keys import MAIN_SPLIT, TITLES
+from .experiments.markup import Rows, render_markdown
+from .experiments.results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
 from .run import storage
-from .run.report import ORIGINS
+from .run.report import ORIGINS, format_percent
 
+DRIFT_BENCHMARKS = [name for name, dataset in data.DATASETS.items() if dataset.is_drift_benchmark]
+CELL_LEGEND = "the mean ± the standard deviation over seeds, and (the number of seeds)"
 # Only a checkout has this file. The key "peer" of a line is the external baseline's name.
 EXTERNAL_BASELINES_PATH = Path(__file__).parents[1] / "results" / "peers.jsonl"
 
@@ -28,12 +32,24 @@ def write_report(
             pages |= format_dataset_pages(result_set, directories)
     if drift_sets := [each for each in result_sets if each.dataset in DRIFT_BENCHMARKS]:
         pages["drift.md"] = format_drift_page(drift_sets)
-    if claims_page := format_claims_page(result_sets):
+    if claims_page := claims.format_page(result_sets):
         pages["claims.md"] = claims_page
     if suite_records := suite.load_records(directories):
         pages["table-suite.md"] = suite.format_page(suite_records)
     for file_name, text in pages.items():
         storage.write_atomically(output_directory / file_name, text.encode())
+
+
+def format_accuracies(accuracies: Sequence[float]) -> str:
+    """Return a cell as `CELL_LEGEND` describes it."""
+    if not accuracies:
+        return NOT_RUN
+    deviation = f" ± {stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
+    return f"{fmean(accuracies):.1f}{deviation} ({len(accuracies)})"
+
+
+def format_cell(results_by_seed: results.ResultsBySeed) -> str:
+    return format_accuracies(list_accuracies(results_by_seed))
 
 
 def format_provenance(result_set: ResultSet) -> str:
@@ -60,16 +76,22 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
     is_backtest = dict(result_set.shared_changes).get("backtest")
     scored_on = "in a back-test" if is_backtest else "on held-out data"
     notes = f"Accuracy (%) of the last checkpoint {scored_on}: {CELL_LEGEND}."
-    if accuracy.uses_splits(dataset, result_set.shared_changes):
+    if uses_splits(dataset, result_set.shared_changes):
         notes += " A method that reads no probes has one run for S1 to S4."
-        tables = accuracy.build_planned_tables(result_set)
+        tables = {title: build_split_table(result_set, title) for title in plan.TABLES}
     else:
-        tables = {"Methods": accuracy.build_method_table(result_set)}
+        tables = {"Methods": [["", "accuracy"]]}
+        for name in dict.fromkeys([*keys.MAIN_METHODS, *TITLES]):
+            if method_results := result_set.get_results(MAIN_SPLIT, name):
+                tables["Methods"].append([TITLES[name], format_cell(method_results)])
     notes += f" {format_provenance(result_set)}"
-    tables["Other settings"] = accuracy.build_other_settings_table(result_set)
-    tables["External baselines"] = accuracy.build_external_table(load_external_baselines(dataset))
+    tables["Other settings"] = build_other_settings_table(result_set)
+    tables["External baselines"] = [["", "accuracy", "method", "conditions"]] + [
+        [record["peer"], format_accuracies(record["accuracies"]), record["method"], record["how"]]
+        for record in load_external_baselines(dataset)
+    ]
     if dataset == results.SHIFTS_DATASET:
-        tables["Synthetic shifts"] = accuracy.build_shift_table(directories)
+        tables["Synthetic shifts"] = build_shift_table(directories)
 
     markdown, latex = f"# {dataset}\n\n{notes}\n", markup.LATEX_PREAMBLE
     for title, rows in tables.items():
@@ -77,6 +99,58 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
             markdown += "\n" + render_markdown(title, rows)
             latex += "\n" + markup.render_latex(f"{title}, on {dataset}. {notes}", rows)
     return {f"{result_set.name}.md": markdown, f"{result_set.name}.tex": latex}
+
+
+def uses_splits(dataset: str, changes: keys.SettingValues) -> bool:
+    return data.DATASETS[dataset].has_splits and "sources" not in dict(changes)
+
+
+def build_split_table(result_set: ResultSet, title: str) -> Rows:
+    """Return a table of `plan.TABLES`: a row for each method, and a column for each split.
+
+    An unplanned split is shown if a method ran on it, other than the two that
+    several tables share. A row has a mean only if it has every split shown.
+    """
+    method_names, planned_splits = plan.TABLES[title]
+    if title == "Methods":  # it also has any unplanned method
+        stored_names = {key.method_name for key in result_set.index}
+        method_names = [*method_names, *sorted(stored_names - set(plan.METHOD_NAMES))]
+    specific_names = [name for name in method_names if name not in ("cda", "source-only")]
+    specific_keys = [result_set.get_key(*cell) for cell in product(data.SPLITS, specific_names)]
+    stored_splits = {key.split for key in specific_keys if key in result_set.index}
+    splits = [split for split in data.SPLITS if split in {*planned_splits, *stored_splits}]
+    rows = [["", *splits, "mean"]]
+    for name in method_names:
+        cells = [result_set.get_results(split, name) for split in splits]
+        mean = f"{fmean(map(compute_mean_accuracy, cells)):.1f}" if all(cells) else NOT_RUN
+        rows.append([TITLES[name], *map(format_cell, cells), mean])
+    return rows if len(splits) > 1 else [row[:-1] for row in rows]
+
+
+def build_other_settings_table(result_set: ResultSet) -> Rows:
+    """Return the experiments with non-default settings, which the other tables leave out."""
+
+    def get_sort_key(key: keys.ExperimentKey) -> tuple[object, ...]:
+        return key.method_name, sorted(dict(key.changes)), sorted(key.changes), key.split
+
+    rows = [["", "with", "split", "accuracy"]]
+    for key in sorted(result_set.index, key=get_sort_key):
+        if changes := key.changes - result_set.shared_changes:
+            flags = " ".join(keys.format_arguments(changes))
+            split = key.split if uses_splits(key.dataset, key.changes) else "-"
+            rows.append([TITLES[key.method_name], flags, split, format_cell(result_set.index[key])])
+    return rows
+
+
+def build_shift_table(directories: Sequence[Path]) -> Rows:
+    """Return the records of `harness.shifts` in `directories`."""
+    columns = "accuracy", "worst", "like the sources", "like the probes"
+    rows = [
+        [record["shift"], record["flags"], *(format_percent(record.get(name)) for name in columns)]
+        for _, _, record in results.iterate_records(*directories)
+        if "shift" in record
+    ]
+    return [["shift", "with", *columns], *sorted(rows)]
 
 
 def load_external_baselines(*datasets: str) -> list[results.Record]:
@@ -89,7 +163,20 @@ def load_external_baselines(*datasets: str) -> list[results.Record]:
 def format_drift_page(result_sets: Sequence[ResultSet]) -> str:
     """Return one page for all drift benchmarks, with our results and the external baselines."""
     baselines = load_external_baselines(*DRIFT_BENCHMARKS)
-    rows = accuracy.build_drift_table(result_sets, baselines)
+    last_names = "trajectory", "cda", "source-only"
+    other_names = {key.method_name for result_set in result_sets for key in result_set.index}
+    cells: dict[str, dict[str, str]] = defaultdict(dict)  # by row title and data set
+    for name, each in product([*sorted(other_names - set(last_names)), *last_names], result_sets):
+        cells[TITLES[name]][each.dataset] = format_cell(each.get_results(MAIN_SPLIT, name))
+    for record in baselines:
+        cell = format_accuracies(record["accuracies"])
+        if record["peer"].startswith("published"):  # its number of seeds is unknown
+            cell = cell.removesuffix(" (1)")
+        cells[record["peer"]][record["dataset"]] = cell
+    rows = [["", *DRIFT_BENCHMARKS]]
+    for title, row in cells.items():
+        rows.append([title, *(row.get(dataset, "-") for dataset in DRIFT_BENCHMARKS)])
+
     page = render_markdown("Drift benchmarks", rows, heading_level=1)
     page += f"\nAccuracy (%): {CELL_LEGEND}.\n\n"
     for result_set in sorted(result_sets, key=lambda each: DRIFT_BENCHMARKS.index(each.dataset)):
@@ -98,24 +185,9 @@ def format_drift_page(result_sets: Sequence[ResultSet]) -> str:
         version = "".join(f", at {record[key]}" for key in ("version", "commit") if key in record)
         page += "- {peer}, {dataset}: {method}{0}. {how}\n".format(version, **record)
     for result_set in result_sets:
-        if len(rows := accuracy.build_other_settings_table(result_set)) > 1:
+        if len(rows := build_other_settings_table(result_set)) > 1:
             page += "\n" + render_markdown(f"Other settings, on {result_set.dataset}", rows)
     return page
-
-
-def format_claims_page(result_sets: Sequence[ResultSet]) -> str | None:
-    """Return the verdicts on the paper's claims, or None if no data set has the runs for any."""
-    columns = {}
-    for result_set in result_sets:
-        if result_set.dataset in plan.DATASETS:
-            verdicts = claims.evaluate_claims(result_set)
-            if set(verdicts.values()) != {NOT_RUN}:
-                columns[result_set.name] = verdicts
-    if not columns:
-        return None
-    rows = [["claim", *columns]]
-    rows += [[claim, *(column[claim] for column in columns.values())] for claim in verdicts]
-    return render_markdown("The paper's claims", rows, heading_level=1) + f"\n{claims.LEGEND}\n"
 
 
 def create_parser(description: str | None) -> Parser:

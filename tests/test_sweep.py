@@ -31,7 +31,6 @@ import data
 from harness import reproduce, sweep, tables
 from harness.arguments import parse_settings
 from harness.experiments import keys, local, plan, slurm
-from harness.experiments.accuracy import build_split_table
 from harness.experiments.jobs import LOG_NAME, Job
 from harness.experiments.results import ResultSet
 from harness.experiments.runs import create_run
@@ -269,8 +268,8 @@ def test_plan_fills_exactly_the_table_cells():
     for run in plan.iterate_runs(["emnist"], False, Path("runs"), {}):
         result = {"accuracy": 1, "config": run.settings.to_dict(), "data": {"fingerprint": ""}}
         index.setdefault(keys.get_key(run.settings), {})[run.settings.seed] = result
-    for method_names, splits in plan.TABLES.values():
-        header, *rows = build_split_table(ResultSet(index, "emnist"), method_names, splits)
+    for title, (_, splits) in plan.TABLES.items():
+        header, *rows = tables.build_split_table(ResultSet(index, "emnist"), title)
         assert [name for name in header if name in data.SPLITS] == list(splits)
         prefixes = ["1.0 ± 0.0 (3)" if split == "P2S1" else "1.0 " for split in splits]
         for row in rows:

@@ -13,7 +13,6 @@ from support import REPOSITORY, write_file
 import data
 from harness import tables
 from harness.experiments import keys, plan, results, studies, suite
-from harness.experiments.accuracy import DRIFT_BENCHMARKS, format_cell
 from harness.experiments.results import NOT_RUN, ResultSet
 from harness.experiments.runs import create_run
 from harness.run.settings import resolve_settings
@@ -50,7 +49,7 @@ def generate_page(file_name="emnist.md"):
 
 def format_readme_cells(index, method_name, datasets):
     result_sets = [ResultSet(index, dataset) for dataset in datasets]
-    cells = [format_cell(each.get_results("P2S1", method_name)) for each in result_sets]
+    cells = [tables.format_cell(each.get_results("P2S1", method_name)) for each in result_sets]
     return f"| {' | '.join(cells)} |".replace(" (3)", "")
 
 
@@ -243,7 +242,7 @@ def test_history_logs_loss_that_appears_during_training(monkeypatch):
     assert {point["L_new"] for point in studies.measure_history(settings)["log"]} == {1}
 
 
-@pytest.mark.parametrize("dataset", DRIFT_BENCHMARKS)
+@pytest.mark.parametrize("dataset", tables.DRIFT_BENCHMARKS)
 def test_drift_page_has_row_for_every_method_that_ran(dataset):
     write_result(11, "source-only", dataset=dataset)
     write_result(22, "mcc", dataset=dataset)

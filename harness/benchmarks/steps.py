@@ -10,11 +10,10 @@ from torch import Tensor, nn
 import cda
 
 from .. import data, methods
-from ..run.settings import resolve_settings
 from ..training import batches
 from ..training.cuda_graph import WARM_UP_STEPS, GraphedUpdate
 from ..training.models import MLP
-from . import Benchmark, Jobs
+from . import Benchmark
 from .estimators import CLASS_COUNT, COLUMN_COUNT
 
 
@@ -56,16 +55,14 @@ class GraphedJob:
 
 def create_midway_trainer(sizes: Sizes, device: torch.device) -> methods.PaperMethod:
     """Return a trainer at half of its steps, with full queues."""
-    settings = resolve_settings(
-        batch_size=sizes.batch_size, queue_size=sizes.queue_size, device=str(device)
-    )
+    config = cda.Config(batch_size=sizes.batch_size, queue_size=sizes.queue_size, device=device)
     encoder = cda.Encoder(1, sizes.image_size, sizes.widths, sizes.feature_count, standardize=True)
     model = cda.Model(encoder, sizes.feature_count, sizes.class_count, sizes.hidden_size)
-    trainer = methods.PaperMethod(model, settings.extract_config(cda.Config))
+    trainer = methods.PaperMethod(model, config)
     for queue in trainer.children():
         if isinstance(queue, cda.Queue):
             queue.push(torch.rand_like(queue.e), torch.randint_like(queue.h, sizes.class_count))
-    trainer.step = settings.steps // 2
+    trainer.step = config.steps // 2
     trainer.schedule()
     return trainer
 
@@ -103,17 +100,13 @@ def prepare_step(sizes: Sizes, device: torch.device, uses_graph: bool = False) -
     s1, s2 = (draw_batch(("x", "y"), sizes.batch_size) for _ in range(2))
     t = draw_batch(trainer.probe_fields, sizes.probe_batch_size)
     run_encoder = make_encoder_job(trainer, s1, s2, t)
-    if not uses_graph:
-        steps: Jobs = {
-            "Shrinkage": partial(trainer.shrink_step, s1, s2),
-            "Pull": partial(trainer.pull_step, t),
-        }
-        return Benchmark(steps, {"encoder": run_encoder})
-
-    update = partial(GraphedUpdate(trainer), s1, s2, t)
-    for _ in range(WARM_UP_STEPS):
-        update()
-    return Benchmark({"update": update}, {"encoder": GraphedJob(run_encoder)})
+    if uses_graph:
+        update = partial(GraphedUpdate(trainer), s1, s2, t)
+        for _ in range(WARM_UP_STEPS):
+            update()
+        return Benchmark({"update": update}, {"encoder": GraphedJob(run_encoder)})
+    run_shrinkage, run_pull = partial(trainer.shrink_step, s1, s2), partial(trainer.pull_step, t)
+    return Benchmark({"Shrinkage": run_shrinkage, "Pull": run_pull}, {"encoder": run_encoder})
 
 
 def prepare_fit(row_count: int, device: torch.device) -> Benchmark:

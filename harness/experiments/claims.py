@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from statistics import fmean, stdev
 
 from .. import data
+from . import plan
 from .keys import ABLATIONS, COMPARISON_METHODS, MAIN_SPLIT, PAPER, PAPER_BASELINE, TITLES
+from .markup import render_markdown
 from .results import NOT_RUN, ResultsBySeed, ResultSet, compute_mean_accuracy, list_accuracies
 
 SIGNIFICANCE_LEVEL = 0.05
@@ -22,6 +25,17 @@ LEGEND = (
 
 # The paired differences in accuracy of each comparison, by its label. Positive supports the claim.
 Comparisons = Mapping[str, Sequence[float]]
+
+
+def format_page(result_sets: Sequence[ResultSet]) -> str | None:
+    """Return the table of verdicts, or None if no data set has the runs for any claim."""
+    columns = {s.name: evaluate_claims(s) for s in result_sets if s.dataset in plan.DATASETS}
+    names = [name for name, verdicts in columns.items() if set(verdicts.values()) != {NOT_RUN}]
+    if not names:
+        return None
+    rows = [[claim, *(columns[name][claim] for name in names)] for claim in columns[names[0]]]
+    table = render_markdown("The paper's claims", [["claim", *names], *rows], heading_level=1)
+    return f"{table}\n{LEGEND}\n"
 
 
 def evaluate_claims(result_set: ResultSet) -> dict[str, str]:
@@ -147,14 +161,12 @@ def compare_on_each_split(result_set: ResultSet) -> str:
 
 def compare_positions(result_set: ResultSet) -> str:
     """Return whether CDA's mean over the splits of P4 is below those of P1, P2 and P3."""
-    results = {split: result_set.get_results(split, "cda") for split in data.SPLITS}
-    if not all(results.values()):
-        return NOT_RUN
-    accuracies = {split: compute_mean_accuracy(results[split]) for split in results}
-    means = {
-        position: fmean(accuracies[split] for split in accuracies if split.startswith(position))
-        for position in ("P1", "P2", "P3", "P4")
-    }
+    accuracies = defaultdict(list)  # by position
+    for split in data.SPLITS:
+        if not (results := result_set.get_results(split, "cda")):
+            return NOT_RUN
+        accuracies[split[:2]].append(compute_mean_accuracy(results))
+    means = {position: fmean(values) for position, values in accuracies.items()}
     hardest = min(means, key=means.__getitem__)
     margin = min(means["P1"], means["P2"], means["P3"]) - means["P4"]
     return f"yes: {margin:+.1f}" if hardest == "P4" else f"no: {hardest} {margin:+.1f}"

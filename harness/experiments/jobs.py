@@ -43,11 +43,6 @@ class Job:
     def log_path(self) -> Path:
         return self.directory / LOG_NAME
 
-    def build_command(self, thread_count: int) -> list[str]:
-        """Return the argv of a process that runs only this job, and appends to its log."""
-        command = [*build_module_command(self.module, thread_count), *self.argv]
-        return ["sh", "-c", 'exec "$@" >> "$0" 2>&1', str(self.log_path), *command]
-
     def describe_failure(self, exit_status: int) -> str | None:
         """Return the reason for a non-zero `exit_status`, from the log if possible, or None."""
         if exit_status == 0:

@@ -57,11 +57,10 @@ def prepare_data(runs: Sequence[Run], index: ResultIndex, caches_features: bool)
     run = next((run for run in runs if run.find_result(index)), runs[0])
     settings = run.settings
     task = data.load_task(settings.extract_config(data.DataConfig))
-    stored_result = run.find_result(index)
-    if stored_result and stored_result["data"]["fingerprint"] != task.fingerprint:
+    if (result := run.find_result(index)) and result["data"]["fingerprint"] != task.fingerprint:
         raise ValueError(
             "its finished runs were made from other files (fingerprint "
-            f"{stored_result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
+            f"{result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
         )
     model_config = settings.extract_config(ModelConfig)
     model_config.check_encoder(task)

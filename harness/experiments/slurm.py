@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .jobs import Job, Outcomes
+from .jobs import Job, Outcomes, build_module_command
 
 DEFAULT_OPTIONS = {"name": "cda", "timeout_min": 240, "cpus_per_task": 1, "mem_gb": 6}
 MAX_ARRAY_SIZE = 1000  # Slurm's default limit
@@ -53,9 +53,11 @@ def run_jobs(jobs: Sequence[Job], log_directory: Path, options: Mapping[str, Any
     try:
         for start in range(0, len(jobs), MAX_ARRAY_SIZE):
             array = jobs[start : start + MAX_ARRAY_SIZE]
+            commands = []
             for job in array:
                 job.directory.mkdir(parents=True, exist_ok=True)
-            commands = [job.build_command(options["cpus_per_task"]) for job in array]
+                command = [*build_module_command(job.module, options["cpus_per_task"]), *job.argv]
+                commands.append(["sh", "-c", 'exec "$@" >> "$0" 2>&1', str(job.log_path), *command])
             pending += zip(array, executor.map_array(runner, commands), strict=True)
         while pending:
             time.sleep(1)

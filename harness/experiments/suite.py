@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 FILE_NAME = "table-suite.jsonl"
 PROTOCOLS = "backtest", "unseen", "labelled", "source"
-BASELINES = "LightGBM", "logistic regression"
+LIGHTGBM, LOGISTIC = BASELINES = "LightGBM", "logistic regression"
 RECENCY_BASELINE = "LightGBM with recency weights"
 LABEL_PROTOCOLS = "spread", "future"
 WEIGHTED, RANDOM, SELECTED = LABEL_METHODS = "weighted LightGBM", "random", "selected"
@@ -119,7 +119,7 @@ def summarize_method(runs: "pd.DataFrame", accuracies: "pd.DataFrame", method: s
     """Return its name, seed count, mean metrics and worst difference from LightGBM."""
     runs = runs[runs.method == method]
     means = runs.groupby("table")[list(METRIC_TITLES)].mean().mean().map("{:.1f}".format)
-    differences = accuracies[method] - accuracies[BASELINES[0]]
+    differences = accuracies[method] - accuracies[LIGHTGBM]
     worst = f"{differences.min():+.1f} ({differences.idxmin()})" if differences.any() else "-"
     return [method, str(runs.seed.nunique()), *means.replace("nan", "-"), worst]
 
