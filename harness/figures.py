@@ -30,12 +30,6 @@ COLOURS = {
     "trajectory": "C2",
     "oracle": "k",
 }
-HISTORY_TITLES = {  # by key in the log of the study "history"
-    "L_ce": "L_ce",
-    "L_s": "L_s",
-    "L_p": "L_p",
-    "distance": "|F_1 - F_2|, unseen targets",
-}
 
 
 def create_panels(dataset: str, title: str, panel_count: int) -> tuple[Figure, Sequence[Axes]]:
@@ -136,12 +130,12 @@ def plot_history(result_set: ResultSet) -> bytes | None:
     if not method_names:
         return None
     figure, panels = create_panels(result_set.dataset, f"over training, on {MAIN_SPLIT}", 4)
-    for axes, (key, title) in zip(panels, HISTORY_TITLES.items(), strict=True):
+    for axes, key in zip(panels, ("L_ce", "L_s", "L_p", "distance"), strict=True):
         for name in method_names:
             log = result_set.studies["history", name]["log"]
             steps = [point["step"] for point in log]
             axes.plot(steps, [point[key] for point in log], color=COLOURS[name], label=TITLES[name])
-        axes.set(title=title, xlabel="step")
+        axes.set(title="|F_1 - F_2|, unseen targets" if key == "distance" else key, xlabel="step")
         axes.set_ylim(bottom=0)
     panels[0].legend(frameon=False)
     return plots.render_png(figure)
@@ -210,8 +204,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not data.DATASETS[result_set.dataset].is_drift_benchmark:
             write_figures(result_set, options.out)
     records = suite.load_records(options.directories)
-    class_records = [record for record in records if "accuracy" in record]
-    if spread_records := [record for record in class_records if record["protocol"] == "spread"]:
+    if spread_records := [r for r in records if r["protocol"] == "spread" and "accuracy" in r]:
         png = plot_late_labels(spread_records)
         storage.write_atomically(options.out / "late-labels.png", png)
 

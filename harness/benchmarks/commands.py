@@ -25,6 +25,7 @@ from .estimators import CLASS_COUNT, COLUMN_COUNT, HAS_LIGHTGBM, generate_frame
 
 RESNET18 = "timm:resnet18"
 TABLE_FLAGS = "--table train.csv --label label --attribute year"
+SHORT_RUN_FLAGS = "--method source-only --steps 2 --out run"
 IMAGE_FLAGS = "--dataset folder --data-dir images --sources a b"
 
 
@@ -60,10 +61,6 @@ def run_silently(flags: str) -> None:
         cli.run_command(parse_overrides(flags.split()))
 
 
-def create_finished_run(dataset_flags: str) -> None:
-    run_silently(f"{dataset_flags} --method source-only --steps 2 --out run")
-
-
 def make_forward_job(model: nn.Module, x: Tensor, batch_size: int) -> Callable[[], object]:
     """Return a job that only applies `model` to `x`, which is already on its device."""
     model.eval()
@@ -80,20 +77,20 @@ def prepare_command(flags: str) -> Benchmark:
 
 def prepare_image_command(device: torch.device) -> Benchmark:
     write_image_dataset(8)
-    create_finished_run(IMAGE_FLAGS)
+    run_silently(f"{IMAGE_FLAGS} {SHORT_RUN_FLAGS}")
     return prepare_command(f"--out run --device {device} --predict images/a/x/0.jpg")
 
 
 def prepare_row_command(device: torch.device) -> Benchmark:
     write_table(1000, "train.csv")
-    create_finished_run(TABLE_FLAGS)
+    run_silently(f"{TABLE_FLAGS} {SHORT_RUN_FLAGS}")
     write_table(1, "new.csv")
     return prepare_command(f"--out run --device {device} --predict new.csv")
 
 
 def prepare_image_prediction(image_count: int, device: torch.device) -> Benchmark:
     write_image_dataset(8)
-    create_finished_run(IMAGE_FLAGS)
+    run_silently(f"{IMAGE_FLAGS} {SHORT_RUN_FLAGS}")
     classifier = Classifier("run", str(device))
     files = images.ImageFiles(write_images(image_count, Path("new")), classifier.input_spec)
     run_model = make_forward_job(classifier.model, torch.rand(image_count, 3, 32, 32), 128)

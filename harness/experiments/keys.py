@@ -5,9 +5,8 @@ A method name is a `--method` value, or one of `PAPER_VARIANTS`.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import data
 from ..run.settings import Settings, format_flag, get_dataset, resolve_settings
@@ -38,8 +37,7 @@ def build_titles() -> dict[str, str]:
 TITLES = build_titles()
 
 
-@dataclass(frozen=True)
-class ExperimentKey:
+class ExperimentKey(NamedTuple):
     """Identifies the runs that differ only by seed.
 
     `settings` has the values and not their differences from the defaults, so changing a default

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import data
 from ..run import migrations, provenance, storage
@@ -17,7 +17,7 @@ from . import keys
 from .keys import MAIN_SPLIT, ExperimentKey
 
 SHIFTS_DATASET = "emnist"  # that `harness.shifts` transforms
-RECORD_PATTERNS = storage.RESULT, "*-seed*.json", "*study.json"
+RECORD_PATTERNS = storage.RESULT, "*-seed*.json", "*study.json"  # at any depth
 NOT_RUN = "not run"  # in a report, in place of a missing figure
 
 Record = dict[str, Any]
@@ -25,18 +25,12 @@ ResultsBySeed = dict[int, Record]
 ResultIndex = dict[ExperimentKey, ResultsBySeed]
 
 
-class StoredRecord(NamedTuple):
-    path: Path
-    text: bytes  # the JSON, in the format that it was stored in
-    record: Record  # in the current format
-
-
-def iterate_records(*directories: Path) -> Iterator[StoredRecord]:
-    """Yield the files of `RECORD_PATTERNS` at any depth, and the lines of each DATASET.jsonl."""
+def iterate_records(*directories: Path) -> Iterator[tuple[Path, bytes, Record]]:
+    """Yield each record's file, its JSON as stored, and the record in the current format."""
     for directory in directories:
         for pattern in RECORD_PATTERNS:
             for path in sorted(directory.rglob(pattern)):
-                yield StoredRecord(path, path.read_bytes(), storage.load_result(path))
+                yield path, path.read_bytes(), storage.load_result(path)
         for dataset in data.DATASETS:
             path = directory / f"{dataset}.jsonl"
             for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -44,12 +38,12 @@ def iterate_records(*directories: Path) -> Iterator[StoredRecord]:
                     record = json.loads(line)
                 except ValueError as error:
                     raise ValueError(f"{path} has a damaged line ({error})") from error
-                yield StoredRecord(path, line, migrations.migrate_record(record, path))
+                yield path, line, migrations.migrate_record(record, path)
 
 
 def is_current(record: Record) -> bool:
-    """Return whether the current code of its method produced a result or a study."""
-    stored = record["revision"]["method"]
+    """Return whether the current code of its method produced `record`. False for a shift."""
+    stored = "shift" not in record and record["revision"]["method"]
     return bool(stored) and stored == provenance.get_fingerprint(record["config"]["method"])
 
 
@@ -102,7 +96,7 @@ def collect_records(directories: Collection[Path], output_directory: Path) -> No
     without local paths or the details of classes and columns.
     """
     added = list(iterate_records(*directories))
-    added.sort(key=lambda stored: "shift" not in stored.record and is_current(stored.record))
+    added.sort(key=lambda stored: is_current(stored[-1]))
     lines: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
     for _, text, record in [*iterate_records(output_directory), *added]:
         stored = json.loads(text)

@@ -46,10 +46,12 @@ def run_jobs(jobs: Sequence[Job], log_directory: Path, options: Mapping[str, Any
     """
     if not find_spec("submitit"):
         raise RuntimeError("--slurm needs submitit: pip install submitit")
+    from submitit.helpers import as_completed
+
     options = {**DEFAULT_OPTIONS, **options}
     executor = create_executor(log_directory, **options)
     runner = create_runner()
-    pending: list[tuple[Job, Any]] = []
+    pending: dict[Any, Job] = {}  # by submitit's job
     try:
         for start in range(0, len(jobs), MAX_ARRAY_SIZE):
             array = jobs[start : start + MAX_ARRAY_SIZE]
@@ -58,18 +60,15 @@ def run_jobs(jobs: Sequence[Job], log_directory: Path, options: Mapping[str, Any
                 job.directory.mkdir(parents=True, exist_ok=True)
                 command = [*build_module_command(job.module, options["cpus_per_task"]), *job.argv]
                 commands.append(["sh", "-c", 'exec "$@" >> "$0" 2>&1', str(job.log_path), *command])
-            pending += zip(array, executor.map_array(runner, commands), strict=True)
-        while pending:
-            time.sleep(1)
-            finished = [(job, slurm_job) for job, slurm_job in pending if slurm_job.done()]
-            for job, slurm_job in finished:
-                pending.remove((job, slurm_job))
-                if error := slurm_job.exception():  # cancelled, or out of time or memory
-                    yield job, describe_error(error, slurm_job.state)
-                else:
-                    yield job, job.describe_failure(slurm_job.result())
+            pending.update(zip(executor.map_array(runner, commands), array, strict=True))
+        for slurm_job in as_completed(list(pending), poll_frequency=1):
+            job = pending.pop(slurm_job)
+            if error := slurm_job.exception():  # cancelled, or out of time or memory
+                yield job, describe_error(error, slurm_job.state)
+            else:
+                yield job, job.describe_failure(slurm_job.result())
     finally:
-        for _, slurm_job in pending:
+        for slurm_job in pending:
             slurm_job.cancel(check=False)
 
 
