@@ -24,13 +24,13 @@ EXCLUDED_LAYERS = {
     "methods": {"readers", "data"},
     "harness.evaluation": {"cda"},  # it takes no model
 }
-EXTRA_LAYERS = {"harness.benchmarks": {"harness"}}  # they time the commands
+EXTRA_LAYERS = {"harness.benchmarks": {"harness"}, "harness.experiments": {"harness"}}  # commands
 # Every import by string, with the layer that it loads.
 DYNAMIC_IMPORTS = {
     "cda.py": "harness",  # `main` and the lazy names, which importing the file skips
     "readers/__init__.py": "readers",
     "harness/training/registry.py": "methods",
-    "harness/worker.py": "harness",
+    "harness/experiments/local.py": "harness",
 }
 SOURCE_PATHS = [
     path.relative_to(REPOSITORY)

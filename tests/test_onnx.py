@@ -16,7 +16,7 @@ from table_support import make_sensor_frame, save_frame
 
 from cda import Classifier, DriftClassifier, DriftRegressor
 from harness import export
-from harness.benchmarks import interfaces, serving
+from harness.benchmarks import estimators
 from harness.run.resize import KERNELS, Resize
 from methods.tabular.rescaling import fit_rescaler
 from methods.tabular.trees import convert_trees, fit_boosted_trees
@@ -255,8 +255,8 @@ def test_failed_conversion_is_one_line_and_no_file(run_failing_command, monkeypa
     assert not Path("model.onnx").exists()
 
 
-def test_benchmark_and_its_reference_predict_equal_probabilities(tmp_path, monkeypatch):
-    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
+def test_benchmark_and_its_reference_predict_equal_probabilities(monkeypatch):
+    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
     torch.manual_seed(0)
-    measured, reference = serving.prepare_prediction(20, torch.device("cpu"), tmp_path)
+    measured, reference = estimators.prepare_onnx_prediction(20, torch.device("cpu"))
     np.testing.assert_allclose(measured["ONNX Runtime"](), reference["predict_proba"](), atol=1e-5)

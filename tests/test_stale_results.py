@@ -237,7 +237,7 @@ def test_reuse_accepts_other_code_and_tables_prefer_current_code(
     run_sweep()
     tables.main(["runs", "--collect", "collected"])
     assert "12.3" not in Path("runs/report/folder.md").read_text("utf-8")
-    [(_, record)] = results.iterate_records(Path("collected"))
+    [(_, _, record)] = results.iterate_records(Path("collected"))
     assert results.is_current(record)
 
 
