@@ -16,22 +16,25 @@ This file needs only torch, so it can be copied alone into another project:
     labels = predict(model, x).argmax(1)
 
 To see whether adaptation helped, train a second model with `SourceOnly` in place of `CDA`.
+With `data.py` beside it, `python cda.py --dataset smallnorb --split P2S1` runs an experiment.
 
 The file follows the paper: the encoder, the adapters, the discrepancy, the penalty, the queue,
-Pull, Shrinkage and the loop. The method ends at `predict`. After it come domain-specific
-BatchNorm, batching, and the checks on the input.
+Pull, Shrinkage and the loop. The method ends at `predict`. After it come the experiment,
+domain-specific BatchNorm, batching, and the checks on the input.
 
 Shapes: N and M count samples, D features and K classes. MIT licence.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from importlib import import_module
 from itertools import chain, count, islice, pairwise, repeat
 from numbers import Real
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -516,6 +519,64 @@ def predict(model: Model, x: Data, batch_size: int = 128) -> Tensor:
     return logits.softmax(1).to(x.device if isinstance(x, Tensor) else "cpu")
 
 
+# ---------------------------------------------------------------------------------- the experiment
+
+
+def run_experiment(argv: Sequence[str] | None = None) -> tuple[Model, dict[str, float]]:
+    """Train on one split of a data set, and return the model and each test domain's accuracy (%).
+
+    It needs `data.py` beside this file. Each field of `Config` and `data.DataConfig` is a flag.
+    """
+    data = import_sibling("data")
+    flags = parse_flags(argv, data)
+    data_config = data.DataConfig(**{f.name: flags[f.name] for f in fields(data.DataConfig)})
+    config = Config(**{f.name: flags[f.name] for f in fields(Config)})
+    task = data.load_task(data_config)
+
+    torch.manual_seed(data_config.seed)
+    _, channels, size, _ = task.sources[0].inputs.shape
+    model = Model(Encoder(channels, size, standardize=True), 128, len(task.classes))
+    trainer = SourceOnly(model, config) if flags["method"] == "source-only" else CDA(model, config)
+
+    def report_losses(losses: dict[str, float]) -> None:
+        if trainer.step % 100 == 0:
+            print(f"step {trainer.step}:", *(f"{name} {losses[name]:.3f}" for name in losses))
+
+    source1, source2, probes = data.create_batch_iterators(
+        task, config.batch_size, data_config.seed
+    )
+    fit(trainer, source1, source2, probes, report_losses)
+
+    accuracies = {}
+    for domain in task.test_domains:
+        x = data.convert_to_float(domain.inputs[torch.arange(len(domain.inputs))])
+        accuracies[domain.name] = (
+            100 * int((predict(model, x).argmax(1) == domain.labels).sum()) / len(x)
+        )
+        print(f"{task.attribute} {domain.name}: {accuracies[domain.name]:.1f}%")
+    print(f"mean over the targets: {fmean(accuracies[name] for name in task.target_names):.1f}%")
+    return model, accuracies
+
+
+def parse_flags(argv: Sequence[str] | None, data: Any) -> dict[str, Any]:
+    """Return the flags of `run_experiment` by name, over `--paper` and the data set's defaults."""
+    parser = ArgumentParser(argument_default=SUPPRESS, allow_abbrev=False)
+    parser.add_argument("--dataset", choices=data.LOADERS, default="glyphs")
+    parser.add_argument("--method", choices=["cda", "source-only"], default="cda")
+    parser.add_argument("--paper", action="store_true", help="use the paper's hyperparameters")
+    for field in fields(data.DataConfig)[1:] + fields(Config):
+        flag = "--" + field.name.replace("_", "-")
+        if field.type is bool:
+            parser.add_argument(flag, action=BooleanOptionalAction)
+        else:
+            parser.add_argument(flag, type=field.type if field.type in (int, float) else str)
+    flags = vars(parser.parse_args(argv))
+    defaults = vars(data.DataConfig()) | vars(Config()) | data.DEFAULTS[flags["dataset"]]
+    if flags["method"] == "source-only":  # it takes one optimizer step where CDA takes two
+        defaults["weight_decay"] = 2 * Config.weight_decay
+    return defaults | (PAPER if flags.get("paper") else {}) | flags
+
+
 # ---------------------------------------------------------------------------------- BatchNorm
 # Not in the paper. Shrinkage normalises the sources by their statistics, and Pull the probes by
 # theirs. Where the two differ, as under other lighting, one running average fits neither. So
@@ -971,31 +1032,32 @@ def check_losses(losses: Losses, step: int) -> dict[str, float]:
 
 
 # ---------------------------------------------------------------------------------- the repository
-# The command line and the toolkit, which the rest of this file does not need.
+# Its harness adds resuming, results, plots and other methods. Nothing above needs it.
 
-LAZY_NAMES = {  # to modules of harness/
-    "DriftClassifier": "estimator",
-    "DriftRegressor": "estimator",
-    "Classifier": "predict",
-    "walk_forward_validate": "walk_forward",
-}
-FORMER_NAMES = "adversarial_loss", "class_loss", "continuity_loss", "pull_loss", "shrink_loss"
+LAZY_NAMES = "DriftClassifier", "DriftRegressor", "Classifier", "walk_forward_validate"
 
 
-def import_harness(module: str, error_type: type[BaseException]) -> Any:
-    if not Path(__file__).with_name("harness").is_dir():
-        raise error_type(f"cda: this file is alone, and harness.{module} needs the repository")
-    return import_module(f"{__package__}.harness.{module}" if __package__ else f"harness.{module}")
+def import_sibling(name: str) -> Any:
+    """Import a module from beside this file. Once installed, it is inside the package `cda`."""
+    return import_module(f"{__package__}.{name}" if __package__ else name)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in (*LAZY_NAMES, *FORMER_NAMES):
+    if name not in LAZY_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_harness(LAZY_NAMES.get(name, "deprecated"), ImportError), name)
+    if name == "Classifier":
+        return import_sibling("harness.predict").Classifier
+    module = "walk_forward" if name == "walk_forward_validate" else "estimator"
+    return getattr(import_module(f"cda_toolkit.{module}"), name)
 
 
 def main() -> None:
-    import_harness("cli", SystemExit).main()
+    if Path(__file__).with_name("harness").joinpath("cli.py").is_file():
+        return import_sibling("harness.cli").main()
+    try:
+        run_experiment()
+    except (ArithmeticError, ImportError, OSError, ValueError) as error:
+        raise SystemExit(f"cda: error: {error}") from error
 
 
 if __name__ == "__main__":

@@ -1,16 +1,15 @@
-"""The flags of the command line: one for each setting, method option and command."""
+"""The flags of the command line, and the modes that each belongs to."""
 
 import argparse
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from . import data
-from .run.settings import SETTING_FIELDS, Settings, format_flag, resolve_settings
-from .training import registry
-from .training.config import define_setting
+from cda_toolkit.messages import Option
+
+from . import registry
+from .datasets import DATASETS
+from .settings import SETTING_FIELDS, Settings, resolve_settings
 
 CONFIG_HELP = {  # of the fields of `cda.Config`
     "steps": "number of training steps; each is one Shrinkage step and one Pull step",
@@ -30,8 +29,7 @@ CONFIG_HELP = {  # of the fields of `cda.Config`
 }
 METAVARS = {
     "sources": "A",
-    "dataset": "{" + ",".join(data.DATASETS) + "}",
-    "method": "{" + ",".join(registry.METHODS) + "}",
+    "dataset": "{" + ",".join(DATASETS) + "}",
     **dict.fromkeys(["label", "attribute", "ignore", "categorical"], "COLUMN"),
     **dict.fromkeys(["data_dir", "out", "against"], "DIR"),
     **dict.fromkeys(["weights", "table", "embeddings", "predict", "write", "export"], "FILE"),
@@ -39,59 +37,53 @@ METAVARS = {
     "bins": "N",
     "walk_forward": "PERIOD",
 }
-
-
-@dataclass(frozen=True)
-class Commands:
-    """What to do with the run in `--out`, or with `--table`. With none, the program trains."""
-
-    predict: list[str] | None = define_setting(None, "predict images or the rows of a table")
-    probabilities: bool = define_setting(False, "with --predict, add each class's probability")
-    select: int = define_setting(None, "with --predict, name the N rows that are best to label")
-    write: str | None = define_setting(
-        None,
-        "with --predict, write a copy of the table with the predictions to this file; with "
-        "--select, the copy has ? as the label of the rows to fill in",
-    )
-    evaluate: str | None = define_setting(
-        None, "score a labelled table or image directory, and rank a table's columns by drift"
-    )
-    against: str | None = define_setting(
-        None,
+COMMAND_FLAGS = {  # the type and the help of each flag that is no setting
+    "predict": (list[str] | None, "predict images or the rows of a table"),
+    "probabilities": (bool, "add each class's probability"),
+    "select": (int, "name only the N rows that are best to label"),
+    "write": (
+        str,
+        "write a copy of the table with the predictions to this file; with --select, the copy has "
+        "? as the label of the rows to fill in",
+    ),
+    "evaluate": (str, "score a labelled table or image directory, and rank columns by drift"),
+    "against": (
+        str,
         "another finished run: --evaluate gives the difference from it with a 95% interval, and "
         "--select draws rows where the two disagree",
-    )
-    export: str | None = define_setting(
-        None, "save the model as .onnx, or as a .pt2 program that needs only torch"
-    )
-    walk_forward: int | str | None = define_setting(
-        None,
+    ),
+    "export": (str, "save the model as .onnx, or as a .pt2 program that needs only torch"),
+    "walk_forward": (
+        str,
         "replay the labelled --table, and compare refitting in each period with a frozen model; "
         "a calendar period such as W, M or Q, or a number of periods",
-    )
-    label_delay: int = define_setting(
-        0, "with --walk-forward, the number of periods by which labels arrive late"
-    )
-    jobs: int = define_setting(None, "with --walk-forward, the number of processes that fit")
-
-    def __post_init__(self) -> None:
-        if self.write and len(self.predict or ()) != 1:
-            raise ValueError("--write needs --predict with one table")
-        if self.select is not None and len(self.predict or ()) != 1:
-            raise ValueError("--select needs --predict with one table, directory or .npy file")
-        if self.evaluate and self.predict:
-            raise ValueError("--evaluate and --predict both print; give one of them")
-        if self.probabilities and not self.predict:
-            raise ValueError("--probabilities needs --predict")
-        if self.against and not self.evaluate and self.select is None:
-            raise ValueError("--against needs --evaluate, or --predict with --select")
-        if self.walk_forward is not None and (self.predict or self.evaluate or self.export):
-            raise ValueError("--walk-forward stores no model to --predict, --evaluate or --export")
-        if self.walk_forward is None and (self.label_delay or self.jobs):
-            raise ValueError("--label-delay and --jobs need --walk-forward")
-
-
-COMMAND_FIELDS = {field.name: field for field in fields(Commands)}
+    ),
+    "label_delay": (int, "the number of periods by which labels arrive late"),
+    "jobs": (int, "the number of processes that fit"),
+}
+# The flags of each mode, beside its own, --out and --device. With no mode, the program trains.
+MODE_FLAGS = {
+    "predict": {"probabilities", "select", "write", "against", "ignore", "embeddings"},
+    "evaluate": {"against", "label", "attribute", "bins", "ignore", "embeddings"},
+    "export": set(),
+    "walk_forward": {"label_delay", "jobs"},  # and those of training
+}
+GROUPS = {  # of --help. A last group has all other flags.
+    "in every mode": "out device",
+    "train, as in the paper": "dataset split probes data_dir validate method paper baseline seed",
+    "train on your images, with --dataset folder --data-dir DIR": (
+        "sources backtest encoder size weights frozen finetune"
+    ),
+    "train on a table (also --sources, --backtest)": (
+        "table label attribute regression balanced ignore categorical embeddings bins"
+    ),
+    "predict with the run in --out (also --ignore, --embeddings)": (
+        "predict probabilities select write"
+    ),
+    "score the run in --out (also --label, --attribute, --bins)": "evaluate against",
+    "export the run in --out": "export",
+    "measure what retraining on a table is worth": "walk_forward label_delay jobs",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -105,43 +97,87 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}; see --help")
 
 
-def parse_overrides(argv: Sequence[str] | None) -> dict[str, Any]:
-    """Return the values of the flags in `argv` by name, without any default."""
+def create_parser(has_methods: bool) -> Parser:
+    """Return the parser. Only with `has_methods` does it import the methods, and have --help."""
     parser = Parser(
         prog="cda",
+        usage="%(prog)s [flags]",
         description="Train a classifier that works across a continuous attribute.",
         epilog="Some data sets change these defaults; result.json has the values used.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
+        add_help=has_methods,
     )
-    run_group = parser.add_argument_group("the run")
-    config_group = parser.add_argument_group("the paper's method")
-    method_group = parser.add_argument_group("other methods")
-    command_group = parser.add_argument_group("using the finished run in --out, and validation")
-
+    flags: dict[str, tuple[Any, str]] = dict(COMMAND_FLAGS)
     for name, field in SETTING_FIELDS.items():
-        help_text = CONFIG_HELP.get(name) or field.metadata["help"]
-        if field.default is not None:
-            help_text += f" (default: {field.default})"
-        add_flag(config_group if name in CONFIG_HELP else run_group, name, field.type, help_text)
-    options_by_name: dict[str, dict[str, registry.MethodOption]] = defaultdict(dict)
-    for method in registry.METHODS:
+        default = "" if field.default is None else f" (default: {field.default})"
+        flags[name] = field.type, (CONFIG_HELP.get(name) or field.metadata["help"]) + default
+    if has_methods:
+        flags["method"] = (
+            str,
+            f"{flags['method'][1]}. One of {', '.join(registry.discover_methods())}",
+        )
+        flags = flags | {
+            name: flag for name, flag in list_method_flags().items() if name not in flags
+        }
+    for title, names in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in names.split():
+            add_flag(group, name, *flags.pop(name))
+    group = parser.add_argument_group("tune a network")
+    for name, flag in flags.items():
+        add_flag(group, name, *flag)
+    return parser
+
+
+def list_method_flags() -> dict[str, tuple[Any, str]]:
+    flags = {}
+    for method in registry.discover_methods():
         for name, option in registry.get_options(method).items():
-            options_by_name[name][method] = option
-    for name, options in options_by_name.items():
-        if name not in SETTING_FIELDS:
-            *_, option = options.values()
-            help_text = f"{option.help_text} ({', '.join(options)})"
-            add_flag(method_group, name, option.value_type, help_text)
-    for name, field in COMMAND_FIELDS.items():
-        add_flag(command_group, name, field.type, field.metadata["help"])
-    return vars(parser.parse_args(argv))
+            method_names = ", ".join(registry.list_methods_with_option(name))
+            flags[name] = option.value_type, f"{option.help_text} ({method_names})"
+    return flags
+
+
+def parse_overrides(argv: Sequence[str] | None) -> dict[str, Any]:
+    """Return the values of the flags in `argv` by name, without any default."""
+    flags, other_arguments = create_parser(has_methods=False).parse_known_args(argv)
+    return vars(create_parser(has_methods=True).parse_args(argv) if other_arguments else flags)
 
 
 def parse_settings(argv: Sequence[str]) -> Settings:
-    """Return the settings that the flags in `argv` give. Commands are ignored."""
+    """Return the settings that the flags in `argv` give. The flags of the modes are ignored."""
     flags = parse_overrides(argv)
-    return resolve_settings(**{name: flags[name] for name in flags if name not in COMMAND_FIELDS})
+    return resolve_settings(**{name: flags[name] for name in flags if name not in COMMAND_FLAGS})
+
+
+def select_modes(flags: Mapping[str, Any]) -> list[str]:
+    """Return the modes in `flags`. Raise for a flag that would have no effect in them."""
+    modes = [mode for mode in MODE_FLAGS if mode in flags]
+    if "walk_forward" in modes and len(modes) > 1:
+        raise ValueError("--walk-forward stores no model to --predict, --evaluate or --export")
+    if "predict" in modes and "evaluate" in modes:
+        raise ValueError("--evaluate and --predict both print; give one of them")
+    if "against" in flags and "evaluate" not in flags and "select" not in flags:
+        raise ValueError("--against needs --evaluate, or --predict with --select")
+    if flags.keys() & {"write", "select"} and len(flags.get("predict", ())) != 1:
+        flag = "--select" if "select" in flags else "--write"
+        raise ValueError(f"{flag} needs --predict with one table, directory or .npy file")
+
+    uses_run = modes not in ([], ["walk_forward"])
+    own_names = {"out", "device", *modes}.union(*(MODE_FLAGS[mode] for mode in modes))
+    for name in sorted(flags.keys() - own_names):
+        flag = Option(name).format_flag()
+        if name in COMMAND_FLAGS:
+            mode = next(mode for mode in MODE_FLAGS if name in MODE_FLAGS[mode])
+            raise ValueError(f"{flag} needs {Option(mode).format_flag()}")
+        if uses_run:
+            raise ValueError(
+                f"{flag} has no effect with --{modes[0]}, as the run is trained; remove it"
+            )
+    if uses_run and not flags.get("out"):
+        raise ValueError(f"--{modes[0]} needs --out, the directory of a finished run")
+    return modes
 
 
 def parse_period(text: str) -> int | str:
@@ -161,4 +197,4 @@ def add_flag(group: Any, name: str, value_type: object, help_text: str) -> None:
         options["nargs"] = "+"
     if name in METAVARS:
         options["metavar"] = METAVARS[name]
-    group.add_argument(format_flag(name), **options)
+    group.add_argument(Option(name).format_flag(), **options)

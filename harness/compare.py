@@ -6,14 +6,15 @@ It takes the flags of `harness.sweep`, trains the runs that are missing, and pri
 from collections.abc import Sequence
 from statistics import fmean
 
+from cda_toolkit import storage
+
 from . import cli
 from .experiments.claims import compute_paired_differences
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import ResultsBySeed
-from .run import storage
+from .registry import BASELINE
 from .sweep import Grid, Sweep, add_grid_arguments, create_grid, create_parser
 from .tables import CELL_LEGEND, format_cell
-from .training.registry import BASELINE
 
 LEGEND = (
     f"Accuracy (%) is {CELL_LEGEND}. The difference from {BASELINE} is paired by seed, and has "

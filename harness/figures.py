@@ -12,11 +12,14 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import cli, data, tables
+from cda_toolkit import plots, storage
+
+from . import cli, tables
+from .datasets import DATASETS
 from .experiments import suite
 from .experiments.keys import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
 from .experiments.results import Record, ResultSet, compute_mean_accuracy, list_accuracies
-from .run import plots, storage
+from .settings import Settings
 
 COLOURS = {
     "source-only": "C7",
@@ -54,7 +57,8 @@ def plot_accuracy(result_set: ResultSet) -> bytes | None:
         {"color": COLOURS[name], **(thin_line if name in COMPARISON_METHODS else {})}
         for name in method_names
     ]
-    return plots.plot_accuracy([results[name][seed] for name in method_names], styles)
+    shown = [results[name][seed] for name in method_names]
+    return plots.plot_accuracy(shown, Settings.from_dict(shown[0]["config"]).title, styles)
 
 
 def plot_transfer(result_set: ResultSet) -> bytes | None:
@@ -201,7 +205,7 @@ def plot_late_labels(records: list[Record]) -> bytes:
 def main(argv: Sequence[str] | None = None) -> None:
     options = tables.create_parser(__doc__).parse_args(argv)
     for result_set in tables.load_result_sets(options.directories):
-        if not data.DATASETS[result_set.dataset].is_drift_benchmark:
+        if not DATASETS[result_set.dataset].is_drift_benchmark:
             write_figures(result_set, options.out)
     records = suite.load_records(options.directories)
     if spread_records := [r for r in records if r["protocol"] == "spread" and "accuracy" in r]:

@@ -16,8 +16,9 @@ import pandas as pd
 from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import make_pipeline
 
+from cda_toolkit.estimator import DriftClassifier, DriftRegressor
+
 from . import cli, table_suite
-from .estimator import DriftClassifier, DriftRegressor
 from .experiments.results import Record
 from .experiments.suite import LABEL_PROTOCOLS, RANDOM, RIDGE, SELECTED, WEIGHTED
 from .table_suite import score_model

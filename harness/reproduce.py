@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from . import cli, data, figures
 from .experiments import local, plan
+from .images.faces import find_faces_directory
 from .sweep import Sweep, create_parser, parse_forwarded_flags
 
 DEFAULT_DATASETS = "smallnorb", "emnist", "faces"
@@ -16,7 +17,7 @@ DEFAULT_DATASETS = "smallnorb", "emnist", "faces"
 
 def select_available_dataset(dataset: str, data_dir: str | None) -> str:
     """Return `dataset`, or fgnet in place of faces if `data_dir` lacks that unreleased data set."""
-    if dataset != "faces" or data.find_faces_directory(data.DataConfig(dataset, data_dir=data_dir)):
+    if dataset != "faces" or find_faces_directory(data.DataConfig(dataset, data_dir=data_dir)):
         return dataset
     print("There is no Face Age Synthesis directory, so FG-NET runs, as fgnet.", file=sys.stderr)
     return "fgnet"
@@ -29,7 +30,9 @@ def uses_gpu(device: str) -> bool:
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = create_parser("bash reproduce.sh [DATASET]", __doc__)
-    parser.add_argument("--datasets", nargs="+", choices=plan.DATASETS, default=DEFAULT_DATASETS)
+    parser.add_argument(
+        "--datasets", nargs="+", choices=plan.PAPER_DATASETS, default=DEFAULT_DATASETS
+    )
     full_help = "every method and split with three seeds (default: on a GPU or with --slurm)"
     parser.add_argument("--full", action=BooleanOptionalAction, help=full_help)
     options, run_arguments = parser.parse_known_args(argv)

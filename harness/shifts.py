@@ -16,15 +16,16 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
 import cda
+from cda_toolkit.results import score_model
+from cda_toolkit.settings import RUNTIME_OPTIONS
 
 from . import cli, data
 from .arguments import Parser, parse_overrides, parse_settings
+from .datasets import adopt_task
 from .experiments.keys import format_arguments
 from .experiments.results import SHIFTS_DATASET
-from .run.features import prepare_task
-from .run.settings import RUNTIME_OPTIONS, Settings
-from .training import loop, scoring
-from .training.models import ModelConfig
+from .run import pipeline
+from .settings import Settings
 
 # Both map images (N, C, H, W) in [0, 255]. A transform also takes a position u from 0 to 1.
 Transform = Callable[[Tensor, float], Tensor]
@@ -140,24 +141,19 @@ def augment_batches(transform: Transform, batches: Iterator[cda.Batch]) -> Itera
 
 def train_and_score(shift: str, is_known: bool, settings: Settings) -> dict[str, float]:
     """Return the accuracies of a new model by name. If `is_known`, it trains on the whole shift."""
-    data_config = settings.extract_config(data.DataConfig)
-    model_config = settings.extract_config(ModelConfig)
-    task = load_shifted_task(shift, data_config)
-    task = prepare_task(task, model_config, settings.weights, settings.device)
-    task = loop.shuffle_probe_order(task, settings)
-    training_task, source_transform = task, None
+    if is_known and settings.has_frozen_backbone:
+        raise ValueError(
+            f"known-{shift} augments the images, so --encoder {settings.encoder} cannot be frozen; "
+            "add --finetune"
+        )
+    task = adopt_task(load_shifted_task(shift, settings), SHIFTS_DATASET)
+    source_transform = None
     if is_known:
-        if task.preprocessor:
-            raise ValueError(
-                f"known-{shift} augments the images, so --encoder {settings.encoder} cannot be "
-                "frozen; add --finetune"
-            )
-        training_task = replace(task, sources=load_shifted_task("none", data_config).sources)
+        task = replace(task, sources=load_shifted_task("none", settings).sources)
         source_transform = partial(augment_batches, get_transform(shift))
-    trainer = loop.train_model(
-        settings, training_task, source_transform=source_transform, show_progress=True
-    )
-    scores = scoring.score_model(trainer.model, task, show_progress=True)
+    loaded = pipeline.extract_any_features(task, settings)
+    model, dataset = pipeline.train_in_memory(settings, loaded, source_transform=source_transform)
+    scores = score_model(model, dataset, show_progress=True)
     domains = scores["domains"] if shift in CORRUPTIONS else []
     accuracies = {domain["name"]: domain["accuracy"] for domain in domains if domain["count"]}
     return accuracies | {"accuracy": scores["accuracy"], "worst": scores["worst"]}

@@ -18,13 +18,13 @@ from statistics import median
 import torch
 
 import cda
+from cda_toolkit.export import ONNX_PACKAGES
+from cda_toolkit.provenance import get_hardware_name
 
 from . import cli
 from .arguments import Parser
 from .benchmarks import Benchmark, Jobs, commands, estimators, steps
 from .benchmarks.steps import AUTHORS_SIZES, Sizes, prepare_step
-from .export import ONNX_PACKAGES
-from .run.provenance import get_hardware_name
 
 WARM_UP_ROUNDS = 2
 MIN_TIMED_ROUNDS = 3

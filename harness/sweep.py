@@ -15,17 +15,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from . import cli, data, tables
-from .arguments import COMMAND_FIELDS, Parser, parse_overrides
+from cda_toolkit.messages import Option, format_message
+
+from . import cli, data, registry, tables
+from .arguments import COMMAND_FLAGS, Parser, parse_overrides
+from .datasets import DATASETS
 from .experiments import local, results, slurm
 from .experiments.jobs import LOG_NAME
 from .experiments.keys import MAIN_SPLIT, TITLES, get_method
 from .experiments.runs import Run, assign_directories, create_run, prepare_data
-from .run.settings import format_flag
-from .training import registry
-from .training.models import ModelConfig
 
-SINGLE_RUN_FLAGS = "dataset", "split", "method", "seed", "paper", "baseline", *COMMAND_FIELDS
+SINGLE_RUN_FLAGS = "dataset", "split", "method", "seed", "paper", "baseline", *COMMAND_FLAGS
 
 Grid = dict[tuple[str, str, str, int], Run]  # by data set, split, method name and seed
 
@@ -77,7 +77,7 @@ class Sweep:
         try:
             self.fingerprints[dataset] = prepare_data(runs, index, caches_features)
         except (OSError, ValueError) as error:
-            print(f"Skipping {dataset}: {error}", file=sys.stderr)
+            print(f"Skipping {dataset}: {format_message(error)}", file=sys.stderr)
             self.problems.append(f"{dataset} was skipped")
 
     def execute_runs(self) -> None:
@@ -86,7 +86,7 @@ class Sweep:
         if not runs:
             return
         if options.slurm is None:
-            is_large = any(run.settings.extract_config(ModelConfig).trains_backbone for run in runs)
+            is_large = any(run.settings.trains_backbone for run in runs)
             gigabytes_per_job = 5 if is_large else 1.5
             devices = local.assign_devices(runs[0].settings.device, options.jobs, gigabytes_per_job)
             outcomes, concurrency = local.run_jobs(runs, devices), len(devices)
@@ -142,12 +142,12 @@ def parse_forwarded_flags(argv: Sequence[str]) -> dict[str, Any]:
     overrides = parse_overrides(argv)
     for name in SINGLE_RUN_FLAGS:
         if name in overrides:
-            raise ValueError(f"{format_flag(name)} is for a single run; see --help")
+            raise ValueError(f"{Option(name).format_flag()} is for a single run; see --help")
     return overrides | {"baseline": False}
 
 
 def add_grid_arguments(parser: Parser, default_seeds: list[int]) -> None:
-    parser.add_argument("--datasets", nargs="+", choices=data.DATASETS, default=["table"])
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=["table"])
     parser.add_argument("--splits", nargs="+", choices=[*data.SPLITS, "all"], default=[MAIN_SPLIT])
     parser.add_argument("--methods", nargs="+", choices=[*TITLES, "all"], default=["cda"])
     parser.add_argument("--seeds", nargs="+", type=int, default=default_seeds, metavar="N")

@@ -19,16 +19,20 @@ import pandas as pd
 import torch
 from sklearn import compose, impute, linear_model, pipeline, preprocessing
 
-from . import cli, data, methods
+from cda_toolkit import provenance, storage
+from cda_toolkit.dataset import encode_unknown_classes
+from cda_toolkit.evaluation import metrics
+from cda_toolkit.evaluation.intervals import compute_rmse
+from cda_toolkit.learner.recency import MAX_WEIGHT_RATIO
+from cda_toolkit.settings import LEARNER
+
+from . import cli
 from .arguments import Parser
-from .evaluation import metrics
-from .evaluation.intervals import compute_rmse
 from .experiments import suite
 from .experiments.results import Record
 from .experiments.suite import FILE_NAME, LIGHTGBM, LOGISTIC, PROTOCOLS, RECENCY_BASELINE
 from .predict import Classifier
-from .run import provenance, storage
-from .training.registry import METHODS, VECTOR_DEFAULT
+from .registry import discover_methods
 
 MAX_BASELINE_CATEGORIES = 250
 
@@ -68,7 +72,7 @@ def compute_scores(probabilities: pd.DataFrame, labels: pd.Series) -> Record:
     """Return accuracy, balanced accuracy, the mean one-vs-rest AUC and the ECE, in percent."""
     indices = probabilities.columns.get_indexer(labels)
     is_unknown = indices < 0
-    indices[is_unknown] = data.encode_unknown_classes(labels[is_unknown].to_numpy())
+    indices[is_unknown] = encode_unknown_classes(labels[is_unknown].to_numpy())
     predictions = metrics.Predictions(torch.tensor(probabilities.values), torch.tensor(indices))
     scores = metrics.compute_all_metrics(predictions, list(probabilities))
     names = "accuracy", "balanced_accuracy", "auc", "calibration_error"
@@ -115,7 +119,7 @@ def score_baselines(train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Record]
     linear = pipeline.make_pipeline(create_linear_encoder(x), logistic)
     baselines: list[tuple[str, Any, Record]] = [(LIGHTGBM, trees, {}), (LOGISTIC, linear, {})]
     if is_fully_labelled:  # the strongest weights that our own learner can give
-        weights = methods.tabular.recency.MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
+        weights = MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
         baselines.append((RECENCY_BASELINE, trees, {"sample_weight": weights / weights.mean()}))
     for name, model, fit_options in baselines:
         start_time = time.process_time()
@@ -167,7 +171,7 @@ def store_scores(directory: Path, path: Path, protocol: str, scores: Iterable[Re
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = create_parser(__doc__, PROTOCOLS)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[VECTOR_DEFAULT])
+    parser.add_argument("--methods", nargs="+", choices=discover_methods(), default=[LEARNER])
     options = parser.parse_args(argv)
     with warnings.catch_warnings(action="ignore"):
         for protocol, path in product(options.protocols, list_tables(options.directory)):

@@ -7,16 +7,18 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
+from cda_toolkit import storage
+from cda_toolkit.report import ORIGINS, format_percent
+
 from . import cli, data
 from .arguments import Parser
+from .datasets import DATASETS
 from .experiments import claims, keys, markup, plan, results, suite
 from .experiments.keys import MAIN_SPLIT, TITLES
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
-from .run import storage
-from .run.report import ORIGINS, format_percent
 
-DRIFT_BENCHMARKS = [name for name, dataset in data.DATASETS.items() if dataset.is_drift_benchmark]
+DRIFT_BENCHMARKS = [name for name, dataset in DATASETS.items() if dataset.is_drift_benchmark]
 CELL_LEGEND = "the mean ± the standard deviation over seeds, and (the number of seeds)"
 # Only a checkout has this file. The key "peer" of a line is the external baseline's name.
 EXTERNAL_BASELINES_PATH = Path(__file__).parents[1] / "results" / "peers.jsonl"
@@ -102,7 +104,7 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
 
 
 def uses_splits(dataset: str, changes: keys.SettingValues) -> bool:
-    return data.DATASETS[dataset].has_splits and "sources" not in dict(changes)
+    return DATASETS[dataset].has_splits and "sources" not in dict(changes)
 
 
 def build_split_table(result_set: ResultSet, title: str) -> Rows:
@@ -201,7 +203,7 @@ def create_parser(description: str | None) -> Parser:
 def load_result_sets(directories: Sequence[Path]) -> list[ResultSet]:
     """Return the result sets in `directories`, which must hold something to report."""
     index = results.load_results(*directories)
-    result_sets = results.build_result_sets(index, data.DATASETS, directories)
+    result_sets = results.build_result_sets(index, DATASETS, directories)
     if not result_sets and not suite.load_records(directories):
         names = ", ".join(map(str, directories))
         raise FileNotFoundError(f"there are no scored results in {names}")

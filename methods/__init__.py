@@ -6,10 +6,9 @@ names to classes in `METHODS`. docs/code.md lists the hooks that a class may ove
 
 from typing import Annotated
 
-from . import tabular
 from .hooks import BaselineMethod, BaseMethod, PaperMethod
 
-__all__ = ["BaseMethod", "BaselineMethod", "LossWeight", "PaperMethod", "tabular"]
+__all__ = ["BaseMethod", "BaselineMethod", "LossWeight", "PaperMethod"]
 
 # The type of the constructor parameter `own_loss`, with the help text of `--own-loss`.
 LossWeight = Annotated[float, "weight of the method's adaptation loss, relative to cross-entropy"]

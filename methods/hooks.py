@@ -18,8 +18,6 @@ class BaseMethod(cda.Trainer):
     descents = 2  # optimizer steps on the encoder in each `update`
     replayable = False  # whether `update` can be captured as a CUDA graph
     title = ""  # the method's name in reports
-    is_default_for_vectors = False
-    uses_tabular_learner = False  # whether, on vectors, a run fits that in place of this trainer
     defaults: Mapping[str, Any] = {}  # of settings
     tuned: Mapping[str, Mapping[str, Any]] = {}  # defaults for each data set
     replay_from: Any = 0  # the first step that can be captured

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import pandas as pd
 import torch
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 
 import cda
 
-from .. import cli, data, images
+from .. import cli
 from ..arguments import parse_overrides, parse_settings
-from ..predict import Classifier
-from ..run.features import extract_features
-from ..training.backbones import Backbone
+from ..datasets import load_dataset
+from ..images.backbones import Backbone
+from ..images.decoding import ImageFiles
+from ..images.features import extract_features
+from ..predict import Classifier, load_model
 from . import Benchmark, Jobs, estimators, run_python
 from .estimators import CLASS_COUNT, COLUMN_COUNT, HAS_LIGHTGBM, generate_frame
 
@@ -92,7 +95,7 @@ def prepare_image_prediction(image_count: int, device: torch.device) -> Benchmar
     write_image_dataset(8)
     run_silently(f"{IMAGE_FLAGS} {SHORT_RUN_FLAGS}")
     classifier = Classifier("run", str(device))
-    files = images.ImageFiles(write_images(image_count, Path("new")), classifier.input_spec)
+    files = ImageFiles(write_images(image_count, Path("new")), classifier.fitted.input_spec)
     run_model = make_forward_job(classifier.model, torch.rand(image_count, 3, 32, 32), 128)
     return Benchmark(
         {"predict": lambda: list(classifier.predict("new"))},
@@ -104,15 +107,15 @@ def prepare_row_prediction(row_count: int, device: torch.device) -> Benchmark:
     """`--predict` with a default model. Its lower bound reads both files, and runs the model."""
     estimators.fit_classifier(*generate_frame(estimators.TRAINING_ROW_COUNT), device).save("run")
     generate_frame(row_count)[0].to_csv("new.csv", index=False)
-    classifier = Classifier("run", str(device))
-    raw_rows = classifier.reader.read_inputs(pd.read_csv("new.csv")).samples
+    model = load_model("run", str(device))
+    inputs = model.read_inputs(pd.read_csv("new.csv").drop(columns="year"))
     flags = f"--out run --device {device} --predict new.csv"
     return Benchmark(
         {"--predict, after imports": partial(run_silently, flags)},
         {
             "read_csv": partial(pd.read_csv, "new.csv"),
             "loading": partial(Classifier, "run", str(device)),
-            "model": lambda: list(classifier.iterate_outputs(raw_rows)),
+            "model": lambda: list(model.iterate_outputs(inputs)),
         },
     )
 
@@ -122,11 +125,11 @@ def prepare_feature_extraction(image_count: int, device: torch.device) -> Benchm
     backbone = Backbone(RESNET18, 224)
     write_image_dataset(image_count)
     settings = parse_settings(f"{IMAGE_FLAGS} --encoder {RESNET18}".split())
-    data_config = settings.extract_config(data.DataConfig)
 
     def extract_uncached() -> None:
         os.environ["XDG_CACHE_HOME"] = mkdtemp(dir=Path.cwd())
-        extract_features(data.load_task(data_config), backbone.to(device))
+        task: Any = load_dataset(settings)
+        extract_features(task, backbone.to(device))
 
     network = Backbone(RESNET18, 224).net.to(device)
     run_network = make_forward_job(network, torch.rand(image_count, 3, 224, 224), 20)

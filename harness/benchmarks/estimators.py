@@ -12,11 +12,11 @@ import pandas as pd
 import torch
 
 import cda
+from cda_toolkit.estimator import DriftClassifier, DriftRegressor
+from cda_toolkit.model import DriftWarning
+from cda_toolkit.walk_forward import walk_forward_validate
 
-from ..estimator import DriftClassifier, DriftRegressor
-from ..export import export_run
-from ..predict import DriftWarning
-from ..walk_forward import walk_forward_validate
+from ..cli import export_run
 from . import Benchmark, Jobs, run_python
 
 HAS_LIGHTGBM = bool(find_spec("lightgbm"))  # without it, the cases on tables have no reference

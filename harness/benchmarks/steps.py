@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 import cda
 
-from .. import data, methods
-from ..training import batches
+from .. import methods
 from ..training.cuda_graph import WARM_UP_STEPS, GraphedUpdate
 from ..training.models import MLP
 from . import Benchmark
@@ -92,13 +91,11 @@ def prepare_step(sizes: Sizes, device: torch.device, uses_graph: bool = False) -
     """One update. Its lower bound is the encoder's passes on the same images."""
     trainer = create_midway_trainer(sizes, device)
 
-    def draw_batch(fields: tuple[str, ...], size: int) -> cda.Batch:
-        x = torch.randint(256, (6000, 1, sizes.image_size, sizes.image_size), dtype=torch.uint8)
-        domain = data.Domain("", 0, x, torch.randint(sizes.class_count, (len(x),)))
-        return next(batches.iterate_batches([domain], fields, size, 0, "", 0, device))
+    def draw_batch(size: int) -> cda.Batch:
+        x = torch.rand(size, 1, sizes.image_size, sizes.image_size, device=device)
+        return {"x": x, "y": torch.randint(sizes.class_count, (size,), device=device)}
 
-    s1, s2 = (draw_batch(("x", "y"), sizes.batch_size) for _ in range(2))
-    t = draw_batch(trainer.probe_fields, sizes.probe_batch_size)
+    s1, s2, t = map(draw_batch, (sizes.batch_size, sizes.batch_size, sizes.probe_batch_size))
     run_encoder = make_encoder_job(trainer, s1, s2, t)
     if uses_graph:
         update = partial(GraphedUpdate(trainer), s1, s2, t)

@@ -29,7 +29,7 @@ Comparisons = Mapping[str, Sequence[float]]
 
 def format_page(result_sets: Sequence[ResultSet]) -> str | None:
     """Return the table of verdicts, or None if no data set has the runs for any claim."""
-    columns = {s.name: evaluate_claims(s) for s in result_sets if s.dataset in plan.DATASETS}
+    columns = {s.name: evaluate_claims(s) for s in result_sets if s.dataset in plan.PAPER_DATASETS}
     names = [name for name, verdicts in columns.items() if set(verdicts.values()) != {NOT_RUN}]
     if not names:
         return None

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from .. import data
-from ..run.settings import Settings, format_flag, get_dataset, resolve_settings
-from ..training import registry
+from cda_toolkit.messages import Option
+
+from .. import registry
+from ..datasets import get_dataset
+from ..settings import Settings, resolve_settings
 
 MAIN_SPLIT = "P2S1"  # every method runs on it, and the figures show it
 PAPER = "paper"
@@ -25,7 +27,9 @@ SettingValues = frozenset[tuple[str, Any]]  # (name, value) pairs
 
 def build_titles() -> dict[str, str]:
     """Return a distinct title for each method name."""
-    titles = {name: registry.get_trainer_type(name).title or name for name in registry.METHODS}
+    titles = {
+        name: registry.get_trainer_type(name).title or name for name in registry.discover_methods()
+    }
     titles |= {PAPER: "CDA, the paper's settings", "cda": "CDA, our defaults"}
     titles[PAPER_BASELINE] = "source-only, the paper's settings"
     counts = Counter(titles.values())  # a subclass or a copy of a method repeats its title
@@ -86,7 +90,7 @@ def resolve_run_settings(
     values["method"] = get_method(method_name)
     if method_name in PAPER_VARIANTS:
         values["paper"] = True
-    if data.DATASETS[dataset].has_splits and not overrides.get("sources"):
+    if get_dataset(dataset).has_splits and not overrides.get("sources"):
         values["split"] = get_canonical_split(split, method_name)
     return resolve_settings(dataset=dataset, seed=seed, **values)
 
@@ -117,9 +121,9 @@ def format_arguments(values: Iterable[tuple[str, Any]]) -> list[str]:
     arguments = []
     for name, value in sorted(values):
         if isinstance(value, bool):
-            arguments.append(format_flag(name if value else f"no_{name}"))
+            arguments.append(Option(name if value else f"no_{name}").format_flag())
         elif isinstance(value, list | tuple):
-            arguments += [format_flag(name), *value]
+            arguments += [Option(name).format_flag(), *value]
         elif value is not None:
-            arguments += [format_flag(name), str(value)]
+            arguments += [Option(name).format_flag(), str(value)]
     return arguments

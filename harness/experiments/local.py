@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from importlib import import_module
@@ -110,36 +110,29 @@ def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Outcomes:
             yield future.result()
 
 
-def cache_last_result(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `lru_cache(maxsize=1)`, but keyed by `repr`, so the arguments need not be hashable."""
-    cache: dict[str, Any] = {}
-
-    def call_cached(*arguments: object) -> Any:
-        key = repr(arguments)
-        if key not in cache:
-            cache.clear()  # before the call, so that two results are never in memory
-            cache[key] = function(*arguments)
-        return cache[key]
-
-    return call_cached
-
-
 def serve_jobs(parent_pipe: int) -> None:
     """In a worker, run each request of `Worker.run_job` from stdin, and reply on stdout."""
-    from ..run.pipeline import read_task  # imports matplotlib
+    from ..run.pipeline import read_data  # imports matplotlib
 
     def exit_with_parent() -> None:
         os.read(parent_pipe, 1)  # returns when the sweep ends, even if it was killed
         os.kill(os.getpid(), signal.SIGTERM)
 
+    cache: dict[str, Any] = {}
+
+    def read_cached_data(settings: Any) -> Any:
+        if settings.data_key not in cache:
+            cache.clear()  # first, so that two data sets are never in memory
+            cache[settings.data_key] = read_data(settings)
+        return cache[settings.data_key]
+
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    task_reader = cache_last_result(read_task)
     reply_descriptor = os.dup(1)
     for module, argv, log_path in map(json.loads, sys.stdin):
         with open(log_path, "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        import_module(f"..{module}", __package__).main(argv, task_reader)
+        import_module(f"..{module}", __package__).main(argv, read_cached_data)
         sys.stdout.flush()
         gc.collect()
         os.write(reply_descriptor, JOB_DONE)

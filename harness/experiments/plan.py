@@ -8,12 +8,13 @@ from typing import Any
 import cda
 
 from .. import data
+from ..datasets import DATASETS
 from ..run import directories, provenance
 from . import keys, results
 from .keys import ABLATIONS, COMPARISON_METHODS, MAIN_SPLIT, PAPER, PAPER_BASELINE
 from .runs import Run, create_run
 
-DATASETS = [name for name, dataset in data.DATASETS.items() if dataset.probe_counts]
+PAPER_DATASETS = [name for name, dataset in DATASETS.items() if dataset.probe_counts]
 SEEDS = 0, 1, 2
 TABLES: dict[str, tuple[Sequence[str], Sequence[str]]] = {  # title: (method names, splits)
     "Methods": (("source-only", *COMPARISON_METHODS, "cda", "trajectory"), data.SPLITS),
@@ -50,7 +51,7 @@ def iterate_runs(
             yield create_run(dataset, split, name, seed, output_directory, **overrides)
         variations = [("cda", {setting: value}) for setting, value in cda.PAPER.items()]
         variations += [("cda", {"queue_size": size}) for size in QUEUE_SIZES]
-        for name, count in product(("cda", "trajectory"), data.DATASETS[dataset].probe_counts):
+        for name, count in product(("cda", "trajectory"), DATASETS[dataset].probe_counts):
             variations.append((name, {"probes": count}))
         for seed, (name, change) in product(seeds, variations):
             values = {**overrides, **change}
@@ -71,6 +72,6 @@ def iterate_remaining_studies(
         run = create_run(dataset, MAIN_SPLIT, method_name, 0, output_directory, **overrides)
         study = finished.get((study_name, keys.get_key(run.settings)))
         if not study or (study_name == "history" and not study["t-SNE"]):
-            code = provenance.get_fingerprint(run.settings.method)[: directories.HASH_LENGTH]
+            code = provenance.get_fingerprint(run.settings.to_dict())[: directories.HASH_LENGTH]
             directory = output_directory / f"{run.directory.name}-{study_name}-code-{code}"
             yield Run("experiments.studies", (study_name, *run.arguments), directory, run.settings)

@@ -10,9 +10,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .. import data
-from ..run import migrations, provenance, storage
-from ..run.settings import PATH_SETTINGS, Settings
+from cda_toolkit import migrations, storage
+from cda_toolkit.settings import PATH_SETTINGS
+
+from ..datasets import DATASETS
+from ..run import provenance
+from ..settings import Settings
 from . import keys
 from .keys import MAIN_SPLIT, ExperimentKey
 
@@ -31,7 +34,7 @@ def iterate_records(*directories: Path) -> Iterator[tuple[Path, bytes, Record]]:
         for pattern in RECORD_PATTERNS:
             for path in sorted(directory.rglob(pattern)):
                 yield path, path.read_bytes(), storage.load_result(path)
-        for dataset in data.DATASETS:
+        for dataset in DATASETS:
             path = directory / f"{dataset}.jsonl"
             for line in path.read_bytes().splitlines() if path.exists() else ():
                 try:
@@ -44,7 +47,7 @@ def iterate_records(*directories: Path) -> Iterator[tuple[Path, bytes, Record]]:
 def is_current(record: Record) -> bool:
     """Return whether the current code of its method produced `record`. False for a shift."""
     stored = "shift" not in record and record["revision"]["method"]
-    return bool(stored) and stored == provenance.get_fingerprint(record["config"]["method"])
+    return bool(stored) and stored == provenance.get_fingerprint(record["config"])
 
 
 def get_record_key(record: Record, dataset_fingerprint: str | None = None) -> ExperimentKey:
@@ -161,15 +164,15 @@ class ResultSet:
             if scored and (key.dataset, key.dataset_fingerprint) == (dataset, dataset_fingerprint):
                 self.index[key] = scored
         self.results = [result for results in self.index.values() for result in results.values()]
-        path_setting = data.DATASETS[dataset].path_setting or "data_dir"
-        self.paths = {result["config"][path_setting] for result in self.results}
+        path_setting = DATASETS[dataset].path_setting or "data_dir"
+        self.paths = {result["config"].get(path_setting) for result in self.results}
         self.shared_changes = frozenset(
             (name, value)
             for name, value in {change for key in self.index for change in key.changes}
             if all(dict(key.settings).get(name, value) == value for key in self.index)
         )
         copies = {r["data"]["fingerprint"] for r in self.results if not r["config"]["validate"]}
-        if len(copies) > 1 and data.DATASETS[dataset].has_one_fingerprint:
+        if len(copies) > 1 and DATASETS[dataset].has_one_fingerprint:
             raise ValueError(
                 f"these results come from more than one copy of {dataset} (fingerprints "
                 f"{', '.join(sorted(copies))}); keep them in separate directories"

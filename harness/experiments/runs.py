@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .. import data
+from ..datasets import load_dataset
+from ..images.backbones import Backbone
 from ..run import directories
-from ..run.features import prepare_task
-from ..run.settings import Settings
-from ..training.models import ModelConfig
+from ..run.pipeline import extract_any_features
+from ..settings import Settings
 from . import keys
 from .jobs import Job
 from .results import Record, ResultIndex
@@ -56,18 +56,16 @@ def prepare_data(runs: Sequence[Run], index: ResultIndex, caches_features: bool)
     """
     run = next((run for run in runs if run.find_result(index)), runs[0])
     settings = run.settings
-    task = data.load_task(settings.extract_config(data.DataConfig))
+    task = load_dataset(settings)
     if (result := run.find_result(index)) and result["data"]["fingerprint"] != task.fingerprint:
         raise ValueError(
             "its finished runs were made from other files (fingerprint "
             f"{result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
         )
-    model_config = settings.extract_config(ModelConfig)
-    model_config.check_encoder(task)
-    if caches_features and not model_config.trains_backbone:
-        prepare_task(task, model_config, settings.weights, settings.device)
-    elif model_config.is_pretrained:
-        model_config.build_backbone(settings.weights)
+    if caches_features and settings.has_frozen_backbone:
+        extract_any_features(task, settings)
+    elif settings.is_pretrained:
+        Backbone(settings.encoder, settings.size, weights=settings.weights)
     return task.dataset_fingerprint
 
 

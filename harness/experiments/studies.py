@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 import cda
+from cda_toolkit import storage
+from cda_toolkit.dataset import Dataset, sample_rows
+from cda_toolkit.evaluation.metrics import compute_percentage
+from cda_toolkit.inference import get_device, predict_rows
 
-from .. import cli, data
+from .. import cli
 from ..arguments import Parser, parse_settings
-from ..run import provenance, storage
-from ..run.pipeline import TaskReader, load_task, read_task
-from ..run.settings import Settings, get_baseline_settings
-from ..training.batches import convert_to_float
-from ..training.inference import predict_outputs
-from ..training.loop import train_model
-from ..training.scoring import subsample_domain
+from ..run import provenance
+from ..run.pipeline import DataReader, read_data, train_in_memory
+from ..settings import Settings, get_baseline_settings
 from .results import Record
 
 HISTORY_LENGTH = 60  # points in the log of `measure_history`
@@ -42,63 +42,64 @@ def compute_mmd(a: Tensor, b: Tensor) -> float:
 
 
 @torch.no_grad()
-def encode_domains(model: Any, *domains: data.Domain) -> Tensor:
-    """Return the features (N, D) of all samples, or their inputs if `model` has no encoder."""
-    if not hasattr(model, "encode"):  # `fit_table` may replace the model with any module
-        return torch.cat([domain.inputs[torch.arange(len(domain.inputs))] for domain in domains])
-    device = next(model.parameters()).device
-    parts = []
+def encode_rows(model: Any, dataset: Dataset, rows: Tensor) -> Tensor:
+    """Return the features (N, D) of `rows`, or their inputs if `model` has no encoder."""
+    if not hasattr(model, "encode"):  # the learner, or any module of the hook `fit_table`
+        return dataset.x[rows]
     with cda.use_eval_mode(model):
-        for domain in domains:
-            for indices in torch.arange(len(domain.inputs)).split(64):
-                parts.append(model.encode(convert_to_float(domain.inputs[indices].to(device))))
-    return torch.cat(parts)
+        parts = [model.encode(dataset.x[part].to(get_device(model))) for part in rows.split(64)]
+    return torch.cat(parts).cpu()
 
 
-def measure_accuracy(model: Any, domain: data.Domain) -> float:
-    is_correct = predict_outputs(model, domain).argmax(1) == torch.as_tensor(domain.labels)
-    return 100 * int(is_correct.sum()) / len(is_correct)
-
-
-def measure_transfer(settings: Settings, reader: TaskReader = read_task) -> Record:
+def measure_transfer(settings: Settings, reader: DataReader = read_data) -> Record:
     """The study "benchmark": train source-only on each of up to ten domains, and test it on all.
 
     Each model has a fifth of the steps, and at most as many samples as the median domain. In the
     matrices "accuracy" and "mmd", a row is a training domain and a column is a test domain.
     """
-    task = load_task(replace(settings, split="P1S1", probes=8), reader=reader)
+    dataset = reader(replace(settings, split="P1S1", probes=8)).to_dataset()
     settings = replace(get_baseline_settings(settings), steps=max(1, settings.steps // 5))
-    tests = {domain.name: domain for domain in task.test_domains if len(domain.inputs) > 1}
-    candidates = task.sources[0], *task.probes, task.sources[1]
-    domains = [domain for domain in candidates if domain.name in tests]
-    test_domains = [subsample_domain(tests[domain.name], 1000) for domain in domains]
-    sample_count = min(median_high(len(domain.inputs) for domain in domains), 4000)
+    training = dataset.sources | dataset.probes
+    first, second, *probe_names = training
+    names = [
+        name for name in (first, *probe_names, second) if len(dataset.scored.get(name, ())) > 1
+    ]
+    tests = {name: sample_rows(name, dataset.scored[name], 1000) for name in names}
+    sample_count = min(median_high(len(training[name]) for name in names), 4000)
 
     accuracies, distances = [], []
-    for index, domain in enumerate(domains):
-        source = subsample_domain(domain, sample_count)
-        single_source_task = replace(task, sources=[source, source], probes=[])
-        model = train_model(settings, single_source_task, show_progress=True).model
-        accuracies.append([measure_accuracy(model, test) for test in test_domains])
-        features = [encode_domains(model, subsample_domain(test, 400)) for test in test_domains]
+    for name in names:
+        sources = {name: sample_rows(name, training[name], sample_count)}
+        model, _ = train_in_memory(
+            settings, replace(dataset, sources=sources, probes={}, scored={})
+        )
+        is_correct = (
+            predict_rows(model, dataset, r).argmax(1) == dataset.y[r] for r in tests.values()
+        )
+        accuracies.append(list(map(compute_percentage, is_correct)))
+        features = {n: encode_rows(model, dataset, sample_rows(n, tests[n], 400)) for n in names}
         # On the diagonal, one half of the domain is compared with the other.
-        reference, features[index] = features[index].tensor_split(2)
-        distances.append([compute_mmd(reference, e) for e in features])
-    names = [domain.name for domain in domains]
-    return {"attribute": task.attribute, "domains": names, "accuracy": accuracies, "mmd": distances}
+        reference, features[name] = features[name].tensor_split(2)
+        distances.append([compute_mmd(reference, e) for e in features.values()])
+    return {
+        "attribute": dataset.attribute,
+        "domains": names,
+        "accuracy": accuracies,
+        "mmd": distances,
+    }
 
 
-def measure_history(settings: Settings, reader: TaskReader = read_task) -> Record:
+def measure_history(settings: Settings, reader: DataReader = read_data) -> Record:
     """The study "history": one run's losses and |F_1 - F_2| over time, and its final t-SNE.
 
     Held-out samples are only measured, so the training is the same as that of cda.py.
     """
-    task = load_task(settings, reader=reader)
-    unseen_names = set(task.target_names) - {domain.name for domain in task.probes}
-    targets = [domain for domain in task.test_domains if domain.name in unseen_names]
+    loaded = reader(settings)
+    dataset = loaded.to_dataset()
+    targets = [name for name in dataset.target_names if name not in dataset.probes]
     if not targets:
         raise ValueError("the study history needs a target domain that is not a probe")
-    unseen = [subsample_domain(domain, 300 // len(targets)) for domain in targets]
+    unseen = torch.cat([sample_rows(n, dataset.scored[n], 300 // len(targets)) for n in targets])
     recent_losses: list[dict[str, float]] = []
     log: list[dict[str, float]] = []
 
@@ -107,7 +108,7 @@ def measure_history(settings: Settings, reader: TaskReader = read_task) -> Recor
         recent_losses.append(losses)
         if trainer.step < (len(log) + 1) * settings.steps / HISTORY_LENGTH:
             return
-        e = encode_domains(trainer.model, *unseen)
+        e = encode_rows(trainer.model, dataset, unseen).to(trainer.device)
         p1 = trainer.model.adapter1.content(e).softmax(1)
         p2 = trainer.model.adapter2.content(e).softmax(1)
         point = {"step": trainer.step, "distance": (p1 - p2).norm(dim=1).mean().item()}
@@ -116,14 +117,13 @@ def measure_history(settings: Settings, reader: TaskReader = read_task) -> Recor
         log.append(point)
         recent_losses.clear()
 
-    model = train_model(settings, task, on_step=record_step, show_progress=True).model
-    source_names = {domain.name for domain in task.sources}
+    model, _ = train_in_memory(settings, loaded, on_step=record_step)
     features = {
-        f"source {domain.name}": encode_domains(model, subsample_domain(domain, 200)).cpu()
-        for domain in task.test_domains
-        if domain.name in source_names
+        f"source {name}": encode_rows(model, dataset, sample_rows(name, rows, 200))
+        for name, rows in dataset.scored.items()
+        if name in dataset.sources
     }
-    features["unseen targets"] = encode_domains(model, *unseen).cpu()
+    features["unseen targets"] = encode_rows(model, dataset, unseen)
     return {"log": log, "t-SNE": compute_tsne(features)}
 
 
@@ -138,7 +138,7 @@ def compute_tsne(groups: dict[str, Tensor]) -> dict[str, list[list[float]]]:
 
 
 @cli.exit_on_error()
-def main(argv: Sequence[str] | None = None, task_reader: TaskReader = read_task) -> None:
+def main(argv: Sequence[str] | None = None, reader: DataReader = read_data) -> None:
     studies = {"benchmark": measure_transfer, "history": measure_history}
     parser = Parser(description=__doc__, allow_abbrev=False)
     parser.add_argument("name", choices=studies)
@@ -146,10 +146,10 @@ def main(argv: Sequence[str] | None = None, task_reader: TaskReader = read_task)
     options, run_arguments = parser.parse_known_args(argv)
     settings = parse_settings(run_arguments)
     with storage.lock_directory(options.out):
-        measurements = json.dumps(studies[options.name](settings, task_reader))
+        measurements = json.dumps(studies[options.name](settings, reader))
         study = {"study": options.name, "config": settings.to_dict()}
         study |= json.loads(measurements, parse_float=lambda text: float(f"{float(text):.4g}"))
-        study["revision"] = {"method": provenance.get_fingerprint(settings.method)}
+        study["revision"] = {"method": provenance.get_fingerprint(settings.to_dict())}
         storage.write_atomically(options.out / "study.json", f"{json.dumps(study)}\n".encode())
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..run import migrations
-from ..training.registry import VECTOR_DEFAULT
+from cda_toolkit import migrations
+from cda_toolkit.settings import LEARNER
+
 from .markup import Rows, render_markdown
 from .results import Record
 
@@ -125,7 +126,7 @@ def summarize_method(runs: "pd.DataFrame", accuracies: "pd.DataFrame", method: s
 
 
 def build_accuracy_table(runs: "pd.DataFrame", accuracies: "pd.DataFrame") -> Rows:
-    decisions = runs[runs.method == VECTOR_DEFAULT].set_index("table").decision
+    decisions = runs[runs.method == LEARNER].set_index("table").decision
     counts = decisions.str.startswith("Chose gradual").groupby("table").sum()
     cells = append_means(accuracies).map("{:.1f}".format)
     cells["seeds that self-trained"] = [str(counts.get(table, "-")) for table in cells.index]

@@ -4,10 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cda_toolkit import storage
+
 from .. import data
-from ..training.registry import BASELINE
-from . import provenance, storage
-from .settings import Settings, get_dataset, resolve_settings
+from ..datasets import get_dataset
+from ..registry import BASELINE
+from ..settings import Settings, get_baseline_settings, resolve_settings
+from . import provenance
 
 HASH_LENGTH = 6
 
@@ -18,16 +21,15 @@ def get_run_directory(settings: Settings) -> Path:
         directory = Path(settings.out).expanduser()
     else:
         directory = Path("runs", format_directory_name(settings))
-    data_directory = settings.extract_config(data.DataConfig).data_directory
     check_outside_data(directory, settings)
-    for flag, path in ("--out", directory), ("--data-dir", data_directory):
+    for flag, path in ("--out", directory), ("--data-dir", settings.data_directory):
         if path.is_file():
             raise NotADirectoryError(f"{flag} must be a directory, and {path} is a file")
     return directory if settings.out else select_directory(directory, settings, is_strict=False)
 
 
 def check_outside_data(directory: Path, settings: Settings) -> None:
-    data_directory = settings.extract_config(data.DataConfig).data_directory.resolve()
+    data_directory = settings.data_directory.resolve()
     holds_domains = get_dataset(settings.dataset).path_setting == "data_dir"
     if holds_domains and directory.resolve().is_relative_to(data_directory):
         raise ValueError(
@@ -93,19 +95,19 @@ def select_directory(directory: Path, settings: Settings, is_strict: bool) -> Pa
             keeps its directory and resumes, and so does a run that recorded no fingerprint.
     """
 
-    def holds_other_code(run_directory: Path, method: str) -> bool:
+    def holds_other_code(run_directory: Path) -> bool:
         is_checked = is_strict or (run_directory / storage.RESULT).exists()
         if not is_checked or not (summary := load_run_summary(run_directory)):
             return False
-        _, fingerprint = summary
-        return fingerprint != provenance.get_fingerprint(method) if fingerprint else is_strict
+        config, fingerprint = summary
+        return fingerprint != provenance.get_fingerprint(config) if fingerprint else is_strict
 
     directory = find_renamed_directory(directory)
-    suffix = provenance.get_fingerprint(settings.method)[:HASH_LENGTH]
+    suffix = provenance.get_fingerprint(settings.to_dict())[:HASH_LENGTH]
     sibling = directory.with_name(f"{directory.name}-code-{suffix}")
-    if sibling.exists() or holds_other_code(directory, settings.method):
+    if sibling.exists() or holds_other_code(directory):
         directory = sibling
-    if settings.baseline and holds_other_code(directory / BASELINE, BASELINE):
-        suffix = provenance.get_fingerprint(BASELINE)[:HASH_LENGTH]
+    if settings.baseline and holds_other_code(directory / BASELINE):
+        suffix = provenance.get_fingerprint(get_baseline_settings(settings).to_dict())[:HASH_LENGTH]
         directory = directory.with_name(f"{directory.name}-baseline-{suffix}")
     return directory

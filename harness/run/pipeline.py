@@ -1,127 +1,158 @@
 """One run from start to end: load the data, train, score, and write the run directory."""
 
+import random
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
-from .. import data, images
-from ..training import late_labels, loop, tabular
-from ..training.batches import convert_to_float
-from ..training.models import ModelConfig
-from ..training.registry import BASELINE, PAPER_METHOD
-from . import checkpoints, directories, plots, provenance, report, storage
-from .features import prepare_task
-from .results import build_result, get_findings, list_domain_names
-from .resume import train_or_resume
-from .settings import Settings, get_baseline_settings, resolve_settings
-from .storage import Checkpoint, Result
+import cda
+from cda_toolkit import migrations, plots, report, runs, storage
+from cda_toolkit.dataset import Dataset
+from cda_toolkit.results import build_result
+from cda_toolkit.settings import LEARNER
+from cda_toolkit.storage import Checkpoint, Result
+
+from .. import datasets, registry
+from ..registry import BASELINE, PAPER_METHOD
+from ..settings import Settings, get_baseline_settings, resolve_settings
+from ..task import Task
+from ..training import loop
+from . import directories, resume
 from .verdict import build_verdict
 
-TaskReader = Callable[[data.DataConfig, ModelConfig, str | None, str], data.Task]
+DataReader = Callable[[Settings], Task | Dataset]
 
 
-def read_task(
-    data_config: data.DataConfig, model_config: ModelConfig, weights: str | None, device: str
-) -> data.Task:
-    """The default `TaskReader`. Its result is the same for every method, and is never modified."""
-    return prepare_task(data.load_task(data_config), model_config, weights, device)
+def read_data(settings: Settings) -> Task | Dataset:
+    """The default `DataReader`. Its result depends only on `settings.data_key`."""
+    return extract_any_features(datasets.load_dataset(settings), settings)
 
 
-def load_task(
-    settings: Settings, checkpoint: Checkpoint | None = None, reader: TaskReader = read_task
-) -> data.Task:
-    """Return the task of a run. A resumed run keeps the crop or schema of its `checkpoint`."""
-    data_config = settings.extract_config(data.DataConfig)
-    if checkpoint and Settings.from_dict(checkpoint["config"]).identity == settings.identity:
-        stored_spec = checkpoints.restore_input_spec(checkpoint)
-        if isinstance(stored_spec, images.ImageSpec):
-            if data_config.image_spec:
-                data_config = replace(data_config, image_spec=replace(stored_spec, white=None))
-        else:
-            data_config = replace(data_config, schema=stored_spec)
-    model_config = settings.extract_config(ModelConfig)
-    task = reader(data_config, model_config, settings.weights, settings.device)
-    is_tabular = tabular.is_tabular(settings, task) and not (checkpoint and "trainer" in checkpoint)
-    task = late_labels.exclude_from_scoring(task, trains_on_all=is_tabular)
-    return loop.shuffle_probe_order(task, settings)
+def extract_any_features(loaded: Task | Dataset, settings: Settings) -> Task | Dataset:
+    """Return `loaded` with the inputs that the model takes: features, if its backbone is frozen."""
+    if isinstance(loaded, Dataset) or not settings.has_frozen_backbone:
+        return loaded
+    from ..images.features import Backbone, extract_features
+
+    backbone = Backbone(settings.encoder, settings.size, weights=settings.weights)
+    return extract_features(loaded, backbone.to(cda.select_device(settings.device)))
+
+
+def prepare_data(
+    loaded: Task | Dataset, settings: Settings, needs_network: bool = False
+) -> Task | Dataset:
+    """Return a `Dataset` for the learner, which is the method for vectors, or else a `Task`."""
+    if isinstance(loaded, Task):
+        loaded = shuffle_probe_order(loaded, settings)
+    dataset = loaded.to_dataset()
+    if settings.method == LEARNER and dataset.preprocessor and not needs_network:
+        return dataset.exclude_late_labels(trains_on_all=True)
+    task = loaded if isinstance(loaded, Task) else Task.from_dataset(loaded)
+    scored_names = dataset.exclude_late_labels(trains_on_all=False).scored
+    return replace(task, test_domains=[d for d in task.test_domains if d.name in scored_names])
+
+
+def shuffle_probe_order(task: Task, settings: Settings) -> Task:
+    """Shuffle `task.probes` unless `task.is_ordered`, so that their indices do not leak the order.
+
+    Only a method that reads the field "domain" sees those indices.
+    """
+    if task.is_ordered or "domain" not in registry.get_trainer_type(settings.method).probe_fields:
+        return task
+    return replace(task, probes=random.Random(settings.seed).sample(task.probes, len(task.probes)))
+
+
+def train_in_memory(
+    settings: Settings, loaded: Task | Dataset, **hooks: Any
+) -> tuple[nn.Module, Dataset]:
+    """Return a new model and the data to score it on. `hooks` are passed to `loop.run_steps`."""
+    prepared = prepare_data(loaded, settings)
+    if isinstance(prepared, Task):
+        model: nn.Module = loop.train_network(settings, prepared, **hooks, show_progress=True).model
+    else:
+        from cda_toolkit import fitting, learner
+
+        model = learner.restore_predictor(fitting.fit_learner(prepared, settings)["predictor"])
+    return model, prepared.to_dataset()
 
 
 def open_run(
-    overrides: Mapping[str, Any], reader: TaskReader
-) -> tuple[Settings, data.Task, Path, Checkpoint | None]:
-    """Return the settings, the task, the run directory and its checkpoint.
+    overrides: Mapping[str, Any], reader: DataReader
+) -> tuple[Settings, Task | Dataset, Path, Checkpoint | None]:
+    """Return the settings, the result of `prepare_data`, the run directory and its checkpoint.
 
     If `overrides` names no method, the paper's is used where the directory holds a run of it, and
-    where a table turns out to list images.
+    where a table turns out to list images. A repeated run keeps its stored crop or schema.
     """
     settings = resolve_settings(**overrides)
     directory = directories.get_run_directory(settings)
     checkpoint = storage.find_checkpoint(directory)
-    expects_vectors = "method" not in overrides and settings.method != PAPER_METHOD
-    if expects_vectors and checkpoint and checkpoint["config"]["method"] == PAPER_METHOD:
+    if "method" not in overrides and checkpoint and checkpoint["config"]["method"] == PAPER_METHOD:
         settings = resolve_settings(**overrides, method=PAPER_METHOD)
-        expects_vectors = False
-    task = load_task(settings, checkpoint, reader)
-    if expects_vectors and not task.preprocessor:
+    if not checkpoint or Settings.from_dict(checkpoint["config"]).identity != settings.identity:
+        loaded = reader(settings)
+    else:
+        loaded = reader(replace(settings, stored_input=checkpoint["input"]))
+        cannot_resume = migrations.has_obsolete_hold_out(checkpoint) and not runs.is_finished(
+            checkpoint
+        )
+        if cannot_resume and checkpoint["data"] != loaded.fingerprint:
+            backup = (directory / storage.CHECKPOINT).rename(
+                directory / f"old-{storage.CHECKPOINT}"
+            )
+            print(f"note: {backup} held out other rows, so the run restarts", file=sys.stderr)
+            return open_run(overrides, reader)
+    if "method" not in overrides and settings.method == LEARNER and not loaded.preprocessor:
         settings = resolve_settings(**overrides, method=PAPER_METHOD)
         directory, checkpoint = directories.get_run_directory(settings), None
-    return settings, task, directory, checkpoint
+    needs_network = checkpoint is not None and "trainer" in checkpoint
+    return settings, prepare_data(loaded, settings, needs_network), directory, checkpoint
 
 
-def run_pipeline(overrides: Mapping[str, Any], reader: TaskReader = read_task) -> Result:
+def run_pipeline(overrides: Mapping[str, Any], reader: DataReader = read_data) -> Result:
     """Train or resume the run with the settings `overrides`, print its scores and return them."""
-    settings, task, directory, checkpoint = open_run(overrides, reader)
-    for note in task.notes:
+    settings, prepared, directory, checkpoint = open_run(overrides, reader)
+    dataset = prepared.to_dataset()
+    for note in dataset.notes:
         print(f"note: {note}", file=sys.stderr)
-    print(*task.summary, sep="\n", end="\n\n", flush=True)
+    print(*dataset.summary, sep="\n", end="\n\n", flush=True)
+
+    def train_and_score(
+        settings: Settings, prepared: Task | Dataset, directory: Path, stored: Checkpoint | None
+    ) -> tuple[nn.Module, Checkpoint, Result]:
+        stored = stored or storage.find_checkpoint(directory)
+        if isinstance(prepared, Task):
+            model, trained = resume.train_or_resume(settings, prepared, directory, stored)
+        else:
+            from ..bridge import train_learner
+
+            model, trained = train_learner(settings, prepared, directory, stored)
+        if not (directory / storage.RESULT).exists():  # otherwise it is of this run, as was checked
+            result = build_result(
+                model, dataset, trained, not settings.has_split, show_progress=True
+            )
+            storage.save_result(directory, result)
+        return model, trained, storage.load_result(directory / storage.RESULT)
 
     with storage.lock_directory(directory):
-        trainer, result = train_and_score(settings, task, directory, checkpoint)
+        model, checkpoint, result = train_and_score(settings, prepared, directory, checkpoint)
         results = [result]
         if settings.baseline and settings.method != BASELINE:
-            baseline_directory = directory / BASELINE
-            with storage.lock_directory(baseline_directory):
-                baseline, baseline_result = train_and_score(
-                    get_baseline_settings(settings), task, baseline_directory
+            task = prepared if isinstance(prepared, Task) else Task.from_dataset(prepared)
+            with storage.lock_directory(directory / BASELINE):
+                baseline, _, baseline_result = train_and_score(
+                    get_baseline_settings(settings), task, directory / BASELINE, None
                 )
             results.append(baseline_result)
             if "verdict" not in result:
-                result["verdict"] = build_verdict(
-                    trainer.model, baseline.model, task, settings, directory
-                )
+                result["verdict"] = build_verdict(model, baseline, dataset, settings, directory)
                 storage.save_result(directory, result)
-        storage.write_plot(directory / storage.PLOT, plots.plot_run(results, task.classes))
-    print(report.format_report(results, finding_names=get_findings(trainer, task)))
+        png = plots.plot_run(results, settings.title, dataset.classes)
+        storage.write_plot(directory / storage.PLOT, png)
+    print(report.format_report(results, settings.title, checkpoint["findings"]))
     print(f"Saved in {directory}")
     return result
-
-
-def train_and_score(
-    settings: Settings, task: data.Task, directory: Path, checkpoint: Checkpoint | None = None
-) -> tuple[tabular.Trained, Result]:
-    """Return the trainer at its last step and the result, which is computed only once."""
-    trainer, description = train_or_resume(settings, task, directory, checkpoint)
-    if (directory / storage.RESULT).exists():  # it is of this run, as resuming has checked
-        result = storage.load_result(directory / storage.RESULT)
-        if result["revision"]["method"] == provenance.get_fingerprint(settings.method):
-            save_method_figures(trainer, task, directory)  # other code drew other figures
-        return trainer, result
-    save_method_figures(trainer, task, directory)
-    result = build_result(settings, task, trainer, description, show_progress=True)
-    storage.save_result(directory, result)
-    return trainer, result
-
-
-@plots.use_plain_text
-def save_method_figures(trainer: tabular.Trained, task: data.Task, directory: Path) -> None:
-    """Save the figures of the trainer's `draw` hook, which gets five images of the first source."""
-    if task.preprocessor or isinstance(trainer, tabular.FittedTable):
-        return
-    inputs = task.sources[0].inputs
-    x = convert_to_float(inputs[torch.linspace(0, len(inputs) - 1, 5).long()])
-    for name, figure in trainer.draw(x, list_domain_names(task)).items():
-        storage.write_plot(directory / name, plots.render_png(figure))

@@ -1,82 +1,78 @@
-"""The code and the hardware that produced a result. A fingerprint hashes the text of files."""
+"""The fingerprint of the code that trains a run. It hashes the text of the files that run uses."""
 
 import re
-import shutil
-import subprocess
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-
-import torch
+from typing import Any
 
 import cda
+from cda_toolkit import provenance
+from cda_toolkit.settings import LEARNER
 
-from .. import data, methods
-from ..training import registry
+from .. import methods, registry
+from ..datasets import DATASETS
 
-ROOT = Path(cda.__file__).parent
-# Every method runs these. The other files of methods/ and of ROOT count where they are imported.
-SHARED_PATHS = (
-    *(Path(cda.__file__).name, "data.py", "methods/__init__.py", "readers/"),
-    *("harness/training/", "harness/run/", "harness/evaluation/"),
+# Read on import, because a later edit does not change the code that this process runs.
+SOURCES = provenance.read_sources(
+    Path(cda.__file__).parent, "*.py", "harness/**/*.py", "methods/**/*.py"
 )
-PRESENTATION_PATHS = "harness/run/plots.py", "harness/run/report.py"
+# The prefixes of the files of every network, of any pretrained backbone, and of image files.
+NETWORK_PATHS = (
+    *(Path(cda.__file__).name, "data.py", "methods/__init__.py", "harness/training/"),
+    *(f"harness/{name}.py" for name in ("datasets", "registry", "settings", "task")),
+    *("harness/run/pipeline.py", "harness/run/resume.py"),
+)
+BACKBONE_PATHS = "harness/pretrained.py", "harness/images/backbones.py", "harness/images/feature"
+IMAGE_PATHS = tuple(
+    f"harness/images/{name}.py" for name in ("decoding", "directory", "partition", "tasks")
+)
 REFERENCE_PATTERN = re.compile(r"^ *(?:from|import) (?:.*\([^)]*\)|.*)|\bmethods\.\w+", re.M)
 
 
-def read_sources() -> dict[str, str]:
-    """Return the text of each file that can affect a result, by its path relative to `ROOT`."""
-    paths = list(ROOT.glob("*.py"))
-    for package in "harness", "methods", "readers":
-        paths += (ROOT / package).rglob("*.py")
-    return {
-        path.relative_to(ROOT).as_posix(): path.read_text("utf-8", "replace")
-        for path in paths
-        if path.is_file()  # an editor's lock file is a broken link
-    }
+def get_fingerprint(config: Mapping[str, Any]) -> str:
+    """Return the fingerprint that a run with the stored settings `config` has under this code."""
+    if "other_settings" in config:  # only the toolkit's settings
+        return provenance.get_learner_fingerprint()
+    return hash_network_sources(
+        config["method"], config["dataset"], config["encoder"] not in ("auto", "cnn")
+    )
 
 
-SOURCES = read_sources()  # on import: a later edit does not change the code that this process runs
+@cache
+def hash_network_sources(method: str, dataset: str, is_pretrained: bool) -> str:
+    info = DATASETS[dataset]
+    prefixes = [*NETWORK_PATHS, f"harness/{str(info.module).replace('.', '/')}.py"]
+    toolkit_prefixes = [*provenance.SCORING_PATHS]
+    if info.input_kind != "arrays":  # a table may list images
+        prefixes += IMAGE_PATHS
+    if is_pretrained:
+        prefixes += BACKBONE_PATHS
+        toolkit_prefixes.append("scaling.py")
+    if info.input_kind == "table":
+        prefixes.append("harness/bridge.py")
+        toolkit_prefixes += provenance.READER_PATHS
+    if method == LEARNER and (is_pretrained or info.input_kind == "table"):
+        toolkit_prefixes += provenance.LEARNER_PATHS
+    module = registry.get_trainer_type(method).__module__.removeprefix(f"{methods.__name__}.")
+    paths = find_sources(prefixes, {module.partition(".")[0], method.replace("-", "_")})
+    return provenance.hash_sources(*toolkit_prefixes, other_texts=(SOURCES[path] for path in paths))
 
 
-def hash_sources(module_names: Iterable[str]) -> str:
-    """Hash the shared files, the local modules `module_names`, and those that any of them imports.
+def find_sources(prefixes: list[str], module_names: set[str]) -> set[str]:
+    """Return the files with `prefixes`, the local `module_names`, and those that they import.
 
     A local module is a file or a whole package in methods/, or a file beside cda.py.
     """
     paths: set[str] = set()
-    names = set(module_names)
     while True:
-        prefixes = [*SHARED_PATHS]
-        for name in names:
+        for name in module_names:
             prefixes += f"{name}.py", f"methods/{name}.py", f"methods/{name}/"
-        added_paths = {path for path in SOURCES if path.startswith(tuple(prefixes))}
-        added_paths -= {*paths, *PRESENTATION_PATHS}
+        added_paths = {path for path in SOURCES if path.startswith(tuple(prefixes))} - paths
         if not added_paths:
-            return data.compute_fingerprint(*sorted(SOURCES[path] for path in paths))
+            return paths
         paths |= added_paths
-        for path in added_paths:
-            names.update(re.findall(r"\w+", " ".join(REFERENCE_PATTERN.findall(SOURCES[path]))))
-
-
-@cache
-def get_fingerprint(method: str) -> str:
-    """Return the fingerprint of the code that trains `method`, which its runs store."""
-    module = registry.get_trainer_type(method).__module__.removeprefix(f"{methods.__name__}.")
-    return hash_sources([module.partition(".")[0], method.replace("-", "_")])
-
-
-@cache
-def describe_revision() -> dict[str, str | None]:
-    """Return a fingerprint of the "source" that scores every method, and its "commit" if known."""
-    commit = None
-    if (ROOT / ".git").exists() and shutil.which("git"):
-        argv = ["git", "describe", "--always", "--dirty"]
-        commit = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True).stdout.strip()
-    return {"source": hash_sources([]), "commit": commit}
-
-
-def get_hardware_name(device: torch.device) -> str | None:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return torch.cpu.get_capabilities().get("cpu_name") if device.type == "cpu" else None
+        references = (REFERENCE_PATTERN.findall(SOURCES[path]) for path in added_paths)
+        module_names = {
+            name for lines in references for name in re.findall(r"\w+", " ".join(lines))
+        }

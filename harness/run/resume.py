@@ -1,7 +1,7 @@
-"""Training with periodic checkpoints, so that an interrupted run can resume."""
+"""Training a network with periodic checkpoints, so that an interrupted run can resume."""
 
+import json
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,50 +9,64 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import data
-from ..training import loop, tabular
-from . import checkpoints, storage
-from .settings import Settings
+import torch
+from torch import nn
+
+from cda_toolkit import plots, runs, storage
+from cda_toolkit.calibration import apply_calibration, fit_calibration
+from cda_toolkit.dataset import Metadata
+from cda_toolkit.messages import InputError, Option
+from cda_toolkit.storage import Checkpoint
+
+from .. import data, methods
+from ..settings import Settings
+from ..task import Task, split_sources
+from ..training import loop
+from . import provenance
 
 
 def train_or_resume(
-    settings: Settings,
-    task: data.Task,
-    directory: Path,
-    checkpoint: storage.Checkpoint | None = None,
-) -> tuple[tabular.Trained, dict[str, Any]]:
-    """Train to the end, from the checkpoint in `directory`, which the caller has locked.
+    settings: Settings, task: Task, directory: Path, stored: Checkpoint | None
+) -> tuple[nn.Module, Checkpoint]:
+    """Train to the end, from any `stored` checkpoint of `directory`, which the caller has locked.
 
-    Returns what was trained, and the result of `checkpoints.describe_run` with the "calibration"
-    and the training "seconds" of all invocations. Pass that `checkpoint` if it is already loaded.
+    Returns the calibrated model, and the entries of its checkpoint that a result needs.
     """
-    checkpoint = checkpoint or storage.find_checkpoint(directory)
-    if checkpoint is None:
-        check_no_result(directory)
-        if tabular.is_tabular(settings, task):
-            fitted, checkpoint = train_in_memory(settings, task)
-            storage.save_checkpoint(directory, checkpoint)
-            return fitted, checkpoint
-    elif "predictor" in checkpoint:
-        description = checkpoints.describe_run(settings, task)
-        adopt_checkpoint(description, checkpoint, directory)
-        return checkpoints.restore_table(checkpoint, settings.device), description
-
     trainer = loop.create_trainer(settings, task)
-    description = checkpoints.describe_run(settings, task, trainer) | {"seconds": 0.0}
-    if checkpoint:
-        adopt_checkpoint(description, checkpoint, directory)
-        checkpoints.restore_trainer(trainer, checkpoint)
-    if trainer.step == settings.steps:
-        return trainer, description
+    description = describe_run(settings, task, trainer.model.encoder)
+    current_fingerprint = description["method_fingerprint"]
+    if stored := runs.reopen_run(directory, stored, description, settings, task):
+        description |= {
+            key: stored[key] for key in ("seconds", "calibration", "method_fingerprint")
+        }
+        trainer.load_state_dict(stored["trainer"])
+        torch.set_rng_state(stored["rng"])
+        if stored["cuda_rng"] is not None and trainer.device.type == "cuda":
+            torch.cuda.set_rng_state(stored["cuda_rng"], trainer.device)
+    if trainer.step < settings.steps:
+        train_with_checkpoints(trainer, settings, task, directory, description)
+    is_scored = (directory / storage.RESULT).exists()
+    if description["method_fingerprint"] == current_fingerprint or not is_scored:
+        save_method_figures(trainer, task, directory)  # other code drew other figures
+    model = apply_calibration(trainer.model, description["calibration"])
+    return model, description | describe_trainer(trainer, task)
 
+
+def train_with_checkpoints(
+    trainer: methods.BaseMethod,
+    settings: Settings,
+    task: Task,
+    directory: Path,
+    description: Checkpoint,
+) -> None:
+    """Run the remaining steps, and update the "seconds" and the "calibration" of `description`."""
     last_save_time = time.perf_counter()
     start_time = last_save_time - description["seconds"]
 
     def save_checkpoint() -> None:
         nonlocal last_save_time
         description["seconds"] = time.perf_counter() - start_time
-        checkpoint = checkpoints.build_checkpoint(trainer, description, task)
+        checkpoint = build_checkpoint(trainer, description, task)
         storage.save_checkpoint(directory, checkpoint)
         description["calibration"] = checkpoint["calibration"]
         last_save_time = time.perf_counter()
@@ -65,59 +79,75 @@ def train_or_resume(
         if is_stopping:
             raise KeyboardInterrupt(f"stopped at step {trainer.step}; the same command resumes")
 
-    loop.fit_table(trainer, settings, task)
+    loop.call_fit_table(trainer, settings, task)
     if trainer.step == settings.steps:  # the method needed no step
         save_checkpoint()
     with defer_stop_signals() as stop_requested:
         loop.run_steps(trainer, settings, task, on_step=save_if_due, show_progress=True)
-    return trainer, description
 
 
-def train_in_memory(
-    settings: Settings, task: data.Task, show_progress: bool = False
-) -> tuple[tabular.Trained, storage.Checkpoint]:
-    """Train on vectors from the start to the end, and return the final checkpoint unsaved."""
-    start_time = time.perf_counter()
-    trained = loop.train_model(settings, task, show_progress=show_progress)
-    seconds = time.perf_counter() - start_time
-    description = checkpoints.describe_run(settings, task) | {"seconds": seconds}
-    if isinstance(trained, tabular.FittedTable):
-        return trained, checkpoints.build_table_checkpoint(trained, description, task)
-    return trained, checkpoints.build_checkpoint(trained, description, task)
+def describe_run(
+    settings: Settings, metadata: Metadata, encoder: nn.Module | None = None
+) -> Checkpoint:
+    """Return a checkpoint without the state of training. Any `encoder` must be untrained."""
+    description = runs.describe_run(
+        metadata, settings, provenance.get_fingerprint(settings.to_dict())
+    )
+    if settings.is_pretrained:
+        backbone: Any = getattr(metadata.preprocessor, "backbone", encoder)
+        weights = [tensor.cpu() for tensor in backbone.state_dict().values()]
+        description["pretrained"] = data.compute_fingerprint(*weights)
+    return description
 
 
-def check_no_result(directory: Path) -> None:
-    for name in storage.RESULT, storage.PLOT:
-        if (directory / name).exists():
-            raise FileExistsError(f"{directory} already has a {name}; choose another --out")
-
-
-def adopt_checkpoint(
-    description: dict[str, Any], checkpoint: storage.Checkpoint, directory: Path
-) -> None:
-    """Update `description` from `checkpoint`, or raise if that is of another run."""
-    if differences := checkpoints.list_differences(checkpoint, description):
-        raise FileExistsError(
-            f"{directory} holds a different run: {', '.join(differences)}; choose another --out"
+def build_checkpoint(
+    trainer: methods.BaseMethod, description: Checkpoint, task: Task
+) -> Checkpoint:
+    """Add the state of training to the result of `describe_run`, and at the end the calibration."""
+    # A loss is checked before its optimizer step, so the last step may still have overflowed.
+    if not all(tensor.isfinite().all() for tensor in trainer.model.state_dict().values()):
+        raise InputError(f"a weight is not finite at step {trainer.step}; lower ", Option("lr"))
+    calibration = description["calibration"]
+    if calibration is None and trainer.step == trainer.config.steps:
+        calibration = fit_calibration(
+            trainer.model, task.to_dataset(), description["config"]["balanced"]
         )
-    for key in "seconds", "calibration":
-        description[key] = checkpoint[key]
+    is_on_gpu = trainer.device.type == "cuda"
+    return description | {
+        "calibration": calibration,
+        "step": trainer.step,
+        "trainer": trainer.state_dict(),
+        "rng": torch.get_rng_state(),
+        "cuda_rng": torch.cuda.get_rng_state(trainer.device) if is_on_gpu else None,
+    }
 
-    steps, method = description["config"]["steps"], description["config"]["method"]
-    step = checkpoint["step"]
-    status = "already trained" if step == steps else "resuming"
-    print(f"{directory}: {status} at step {step} of {steps}", file=sys.stderr)
-    stored, current = checkpoint["method_fingerprint"], description["method_fingerprint"]
-    if stored != current:
-        is_mixed = stored and step < steps  # then neither version may claim the result
-        description["method_fingerprint"] = (
-            data.compute_fingerprint(stored, current) if is_mixed else stored
-        )
-        print(
-            f"note: the code of {method} has changed, or an earlier release trained {directory}, "
-            "so its result is not that of the current code; choose another --out to train that",
-            file=sys.stderr,
-        )
+
+def describe_trainer(trainer: methods.BaseMethod, task: Task) -> dict[str, Any]:
+    """Return what a result records of a finished trainer, as plain JSON values."""
+    return {
+        "findings": json.loads(json.dumps(trainer.findings(list_domain_names(task)))),
+        "precision": "bf16" if trainer.bf16 and not task.preprocessor else "fp32",
+    }
+
+
+@plots.use_plain_text
+def save_method_figures(trainer: methods.BaseMethod, task: Task, directory: Path) -> None:
+    """Save the figures of the trainer's `draw` hook, which gets five images of the first source."""
+    if task.preprocessor:
+        return
+    inputs = task.sources[0].inputs
+    x = data.convert_to_float(inputs[torch.linspace(0, len(inputs) - 1, 5).long()])
+    for name, figure in trainer.draw(x, list_domain_names(task)).items():
+        storage.write_plot(directory / name, plots.render_png(figure))
+
+
+def list_domain_names(task: Task) -> list[str]:
+    """Return the names of S1, S2 and the probes, for a method's `findings` and `draw` hooks."""
+    names = []
+    for group in split_sources(task.sources):
+        first, last = group[0].name, group[-1].name
+        names.append(first if first == last else f"{first} to {last}")
+    return names + [domain.name for domain in task.probes]
 
 
 @contextmanager

@@ -7,43 +7,39 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from .. import data
-from ..evaluation import comparison
-from ..evaluation.targets import Classification
-from ..training import scoring
-from ..training.inference import predict_outputs
-from ..training.registry import BASELINE
-from . import report
-from .settings import Settings
+from cda_toolkit import report
+from cda_toolkit.dataset import Dataset, concatenate_groups, sample_groups
+from cda_toolkit.evaluation import comparison
+from cda_toolkit.evaluation.targets import Classification
+from cda_toolkit.inference import predict_rows
+
+from ..registry import BASELINE
+from ..settings import Settings
 
 MAX_PROBE_SAMPLES = 6000
-# These keys held label-free evidence up to format 6.
-RETIRED_EVIDENCE = dict.fromkeys(
-    ["held_out", "source_accuracy", "source_error", "consistency", "share_gap"]
-)
 
 
 def build_verdict(
-    adapted: nn.Module, baseline: nn.Module, task: data.Task, settings: Settings, directory: Path
+    adapted: nn.Module, baseline: nn.Module, dataset: Dataset, settings: Settings, directory: Path
 ) -> dict[str, Any]:
     """Return the conclusion ("says"), the reason ("why") and the "evidence".
 
     The evidence is from the labelled target samples, none of which is trained on. Without any, it
     is from a uniform sample of the probes.
     """
-    target_names = set(task.target_names) - {domain.name for domain in task.sources}
-    labelled = [domain for domain in task.test_domains if domain.name in target_names]
-    domains = labelled or scoring.sample_domains(task.probes, MAX_PROBE_SAMPLES)
-    if not domains:
+    names = [name for name in dataset.target_names if name not in dataset.sources]
+    labelled = {name: dataset.scored[name] for name in names}
+    groups = labelled or sample_groups(dataset.probes, MAX_PROBE_SAMPLES)
+    if not groups:
         reason = "There are no target samples, labelled or not."
         return {"says": comparison.UNSURE, "why": reason, "evidence": None}
 
-    target = Classification(task.classes)
+    target = Classification(dataset.classes)
     own, other = (
-        np.concatenate([target.decide(predict_outputs(model, domain)) for domain in domains])
+        target.decide(predict_rows(model, dataset, *groups.values()))
         for model in (adapted, baseline)
     )
-    labels = scoring.concatenate_labels(labelled).numpy() if labelled else np.full(len(own), -1)
+    labels = dataset.y[concatenate_groups(labelled)].numpy() if labelled else np.full(len(own), -1)
     evidence = comparison.compare_decisions(
         target, own, other, labels, np.full(len(own), bool(labelled))
     )
@@ -54,7 +50,7 @@ def build_verdict(
     return {
         "says": comparison.find_conclusion(Classification, evidence),
         "why": reason,
-        "evidence": evidence | counts | RETIRED_EVIDENCE,
+        "evidence": evidence | counts,
     }
 
 

@@ -5,7 +5,7 @@ that curve without labels, and uses it to generate labelled data over the attrib
 
     images    the sources are augmented by a fitted warp and photometric transform (`curve`);
     vectors   a supervised teacher (`ensemble`) or gradual self-training (`pseudo_labels`) labels
-              the probes. A run on whole tables fits `tabular` in place of this trainer.
+              the probes. A run on whole tables fits the toolkit's learner in its place.
 
 A transform or self-training is used only if it passes a label-free test. Besides its input, a probe
 sample needs only the index of its domain:
@@ -26,12 +26,9 @@ from torch import Tensor
 from cda import Batch, Config, Losses, Model
 
 from .. import BaseMethod, LossWeight
-from ..tabular import ensemble, pseudo_labels
 from .curve import Curve, orient_positions, project_on_principal_axis
 from .migrations import migrate_state
 from .plotting import plot_curve
-
-DEFAULTS: dict[str, Any] = {}  # overrides for `Config(**DEFAULTS)`; the method needs none
 
 
 class Method(BaseMethod):
@@ -47,8 +44,6 @@ class Method(BaseMethod):
         places: the attribute values of S1, S2 and each probe, or None if they are unknown.
     """
 
-    is_default_for_vectors = True
-    uses_tabular_learner = True
     replayable = True
     probe_fields = ("x", "domain")
     mixes_probes = True
@@ -185,22 +180,10 @@ class Method(BaseMethod):
 
     def label_collected_rows(self, x: Tensor, source_y: Tensor, domains: Tensor) -> None:
         """Set `pseudo_labels` from collected rows (N, D), of which the sources' have `source_y`."""
-        y = torch.full_like(domains, -1).masked_scatter(domains < 2, source_y)
-        rows = torch.cat([x, y[:, None], domains[:, None]], 1)[(y >= 0) | (domains >= 2)]
-        rows = rows.unique(dim=0)  # a row that was drawn twice would be its own nearest neighbour
+        from ..tabular import label_rows  # a run on images never imports the learner
+
         values = self.curve.places.cpu() if self.curve.has_attribute_values else None
-        x, y, domains = rows[:, :-2], rows[:, -2].long(), rows[:, -1].long()
-        seed = torch.initial_seed() % 2**32
-        teacher = ensemble.fit_ensemble(x, y, self.model.classes, seed=seed)
-        labels = pseudo_labels.generate_pseudo_labels(x, y, domains, teacher, values, seed)
-        self.set_pseudo_labels(
-            {
-                "x": x[labels.row_indices],
-                "q": labels.probabilities,
-                "order": labels.domain_order,
-                "decision": labels.evidence.describe_decision(),
-            }
-        )
+        self.set_pseudo_labels(label_rows(x, source_y, domains, values, self.model.classes))
 
     def order(self) -> list[int]:
         """Return the domain indices in curve order, where 0 is S1, 1 is S2, and 2 is probe 0."""

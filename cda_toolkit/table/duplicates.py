@@ -1,0 +1,123 @@
+"""Recognise identical rows, so that no row that a model trains on is also scored."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from ..dataset import select_held_out
+from .binning import SCORED, SOURCE, RowAssignment
+
+# Repeats of a row are copies if independent columns would give fewer matches in the sources.
+MAX_CHANCE_MATCHES = 0.05
+MAX_GROUP_FRACTION = 0.02  # of the source rows; a larger group of chance repeats is never held out
+LATE_WINDOW_SIZE = 21  # a label is late if most of this many rows around it are unlabelled
+
+
+def hash_rows(columns: Iterable[np.ndarray], row_count: int) -> np.ndarray:
+    """Return a 64-bit hash of each row of `columns`, each of which has `row_count` values."""
+    hashes = np.zeros(row_count, np.uint64)
+    for values in columns:
+        canonical = np.where(np.isnan(values), np.nan, values + 0.0)  # one NaN, and no -0.0
+        bits = canonical.astype(np.float64).view(np.uint64)
+        hashes = (hashes ^ bits) * np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    return hashes
+
+
+def hash_late_rows(raw: np.ndarray, rows: RowAssignment) -> tuple[int, ...]:
+    """Return the hashes of the labelled rows of `raw` (N, width) whose neighbours are unlabelled.
+
+    Neighbours are along the attribute. A row that repeats has no hash, as a new row may equal it.
+    """
+    order = rows.sort_by_attribute()
+    source_domains = rows.domain_indices[rows.roles == SOURCE]
+    is_trained = (rows.y >= 0) & np.isin(rows.domain_indices, source_domains)  # or held out
+    window = np.ones(LATE_WINDOW_SIZE)
+    excess = np.convolve(np.where(rows.y[order] < 0, 1, -1), window)[LATE_WINDOW_SIZE // 2 :][
+        : len(order)
+    ]
+    late_rows = order[(excess > 0) & is_trained[order]]
+    if not len(late_rows):
+        return ()
+    hashes, groups, counts = np.unique(
+        hash_rows(raw.T, len(raw)), return_inverse=True, return_counts=True
+    )
+    return tuple(hashes[groups[late_rows]][counts[groups[late_rows]] == 1].tolist())
+
+
+def classify_repeats(
+    columns: Sequence[np.ndarray], is_source: np.ndarray, rows: np.ndarray, group_sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the masks `is_copied` and `is_essential` over the row indices `rows`.
+
+    `group_sizes` counts the source rows that are identical to each. A row is copied if its values
+    are too rare to repeat by chance, as rows do in a table of a few discrete columns. A row is
+    essential if holding out its group would remove a code or a category from training.
+    """
+    source_count = is_source.sum()
+    log_match_counts = np.full(len(rows), np.log(source_count))
+    is_essential = group_sizes > MAX_GROUP_FRACTION * source_count
+    for values in columns:
+        if (log_match_counts < np.log(MAX_CHANCE_MATCHES)).all():
+            break
+        distinct, counts = np.unique(values[is_source], return_counts=True)
+        value_counts = counts[np.searchsorted(distinct, values[rows])]
+        log_match_counts += np.log(value_counts / source_count)
+        has_fractions = (np.floor(distinct) < distinct).any()
+        if not has_fractions:
+            is_essential |= value_counts < 2 * group_sizes
+    is_copied = log_match_counts < np.log(MAX_CHANCE_MATCHES)
+    return is_copied, is_essential & ~is_copied & (group_sizes > 1)
+
+
+def hold_out_rows(
+    columns: Sequence[np.ndarray],
+    y: np.ndarray,
+    roles: np.ndarray,
+    domain_indices: np.ndarray,
+    validate: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Hold out source rows for scoring. Identical rows are held out together or not at all.
+
+    Args:
+        columns: The values (N,) of each column in which identical rows agree. If there are no
+            columns, all rows count as distinct.
+        y: Each row's class index (N,), or -1 where the label is blank.
+        roles: Each row's role (N,).
+        domain_indices: Each row's domain (N,).
+        validate: Whether to hold out a fifth of each class instead of a tenth.
+
+    Returns:
+        `roles` with SCORED for the held-out rows, and a mask (N,) of the copies of training rows.
+        The mask excludes the first training row of each group.
+    """
+    is_source = roles == SOURCE
+    hashes = np.arange(len(y), dtype=np.uint64)
+    if len(columns):
+        is_labelled = y >= 0
+        hashes[is_labelled] = hash_rows(
+            (values[is_labelled] for values in columns), is_labelled.sum()
+        )
+    _, groups = np.unique(hashes, return_inverse=True)
+    source_rows = np.flatnonzero(is_source)
+    _, first_indices = np.unique(groups[source_rows], return_index=True)
+    first_rows = np.sort(source_rows[first_indices])
+
+    def count_group_rows(is_counted: np.ndarray) -> np.ndarray:
+        return np.bincount(groups[is_counted], minlength=len(y))[groups[first_rows]]
+
+    is_repeated = count_group_rows(is_source | ((roles & SCORED) > 0)) > 1
+    repeated_rows = first_rows[is_repeated]
+    is_copied, is_essential = classify_repeats(
+        columns, is_source, repeated_rows, count_group_rows(is_source)[is_repeated]
+    )
+
+    candidates = np.setdiff1d(first_rows, repeated_rows[is_essential], assume_unique=True)
+    is_held_out = select_held_out(
+        torch.tensor(y[candidates]), torch.tensor(domain_indices[candidates]), validate
+    )
+    in_held_out_group = np.isin(groups, groups[candidates[is_held_out.numpy()]])
+    is_copy = np.isin(groups, groups[repeated_rows[is_copied]]) & ~in_held_out_group
+    is_copy[first_rows] = False
+    return np.where(is_source & in_held_out_group, SCORED, roles), is_copy
