@@ -10,8 +10,8 @@ import pytest
 from hypothesis import settings
 from support import make_sensor_rows, write_domains
 
+import data
 from harness import cli
-from readers import download
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,13 +30,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    urlopen = download.urlopen
+    urlopen = data.urlopen
 
     def loopback_only(request, **options):
         assert request.host.startswith("127.0.0.1:"), f"a test tried to reach {request.host}"
         return urlopen(request, **options)
 
-    monkeypatch.setattr(download, "urlopen", loopback_only)
+    monkeypatch.setattr(data, "urlopen", loopback_only)
 
 
 @pytest.fixture

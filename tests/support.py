@@ -17,11 +17,11 @@ from PIL import Image
 
 import cda
 import data
-from harness.run import storage
-from harness.run.settings import resolve_settings
-from harness.training import batches, registry
-from readers import smallnorb
-from readers.table.column import Column
+from cda_toolkit import storage
+from cda_toolkit.table.column import Column
+from harness import registry
+from harness.settings import resolve_settings
+from harness.training import batches
 
 REPOSITORY = Path(__file__).parent.parent
 IMAGE_FLAGS = "--dataset folder --data-dir photos --sources a b --size 8 --batch-size 4"
@@ -84,7 +84,7 @@ def write_smallnorb(directory, suffix=".gz", cameras=1, side=32):
         images = rng.integers(256, size=(len(rows), cameras, side, side), dtype=np.uint8)
         written[part] = {"dat": images, "cat": rows[:, 0], "info": rows[:, 1:]}
         for kind, values in written[part].items():
-            path = directory / f"{smallnorb.STEMS[part]}-{kind}.mat{suffix}"
+            path = directory / f"{data.NORB_STEMS[part]}-{kind}.mat{suffix}"
             write_file(path, encode_norb_matrix(values))
     return written
 
@@ -180,8 +180,8 @@ def make_tiny_trainer(method, **overrides):
     trainer = registry.build_trainer(
         method,
         model,
-        settings.extract_config(cda.Config),
-        settings.method_options,
+        settings.to_config(),
+        settings.other_settings,
         sources,
         probes,
         augment=partial(batches.augment_images, max_amount=settings.augment),

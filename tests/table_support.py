@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-import data
-from harness import arguments
+from harness import arguments, datasets
 
 ROW_COUNT = 400
 CLASS_INDEX = np.random.default_rng(0).integers(0, 2, ROW_COUNT)
@@ -31,13 +30,13 @@ def save_frame(frame, name="t.csv", **options):
     return name
 
 
-def load_table_task(path, flags=""):
+def load_table_dataset(path, flags=""):
     settings = arguments.parse_settings(f"--table {path} {COLUMN_FLAGS} {flags}".split())
-    return data.load_task(settings.extract_config(data.DataConfig))
+    return datasets.load_dataset(settings)
 
 
-def load_frame_task(frame, flags="", name="t.csv"):
-    return load_table_task(save_frame(frame, name), flags)
+def load_frame_dataset(frame, flags="", name="t.csv"):
+    return load_table_dataset(save_frame(frame, name), flags)
 
 
 def train_table(run_command, path, flags=""):
