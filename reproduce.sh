@@ -10,7 +10,7 @@ usage: bash reproduce.sh [JOB] [ARGUMENTS]
   smallnorb, emnist, faces, fgnet  the same on one; add --help for the arguments
   drift                            gas, CoverType and rotated MNIST, into runs/report/drift.md
   demo                             train on the built-in synthetic glyphs; arguments go to cda.py
-  test                             run the tests; arguments go to pytest
+  test                             run the tests; arguments go to pytest (-m '' adds the slow ones)
   gpu                              the CUDA tests and timings, into runs/gpu.md; installs nothing
   setup                            only create the environment
 
@@ -55,7 +55,7 @@ case $job in
       status=passed
       printf '# GPU check\n\n```text\n'
       (cd "$root" && OMP_NUM_THREADS=1 timeout 220 "$python" -m pytest -q --tb=line --disable-warnings \
-        -n logical --maxprocesses 8 -k "cuda or gpu" "$@") || status=FAILED
+        -n logical --maxprocesses 8 -m "" -k "cuda or gpu" "$@") || status=FAILED
       printf '```\n\n'
       timeout 240 "$python" -P -m harness.speed --device cuda GPU || status=FAILED
       printf '\nThe check %s, in %s s.\n' "$status" "$SECONDS"

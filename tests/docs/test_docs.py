@@ -13,8 +13,8 @@ from support import IMAGE_FLAGS, REPOSITORY, needs_package
 from table_support import make_sensor_frame
 
 import data
-from cda_toolkit import walk_forward
-from harness import export, figures, predict, speed, table_suite
+from cda_toolkit import cli
+from harness import datasets, figures, predict, speed, table_suite
 
 PAGES = {
     path: path.read_text("utf-8")
@@ -123,15 +123,15 @@ def test_command_passes_argument_checks(line, monkeypatch):
 
     Path("results").symlink_to(REPOSITORY / "results")
     for owner, name in [
-        *((data, "load_task"), (data, "load_emnist")),
-        *((predict, "Classifier"), (export, "export_run")),
+        *((datasets, "load_dataset"), (data, "load_emnist")),
+        (predict, "load_model"),
         *(
             (figures, "write_figures"),
             (figures.tables, "write_report"),
             (speed, "ProcessPoolExecutor"),
         ),
         (table_suite, "list_tables"),
-        (walk_forward, "replay_file"),
+        (cli, "run_walk_forward"),
     ]:
         monkeypatch.setattr(owner, name, raise_started)
     program, *arguments = shlex.split(line.replace("cuda", "cpu"))

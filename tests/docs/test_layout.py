@@ -1,49 +1,25 @@
 """The layers that docs/code.md describes."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 from support import IMAGE_FLAGS, REPOSITORY, load_result, write_smallnorb
 
-from harness.registry import BASELINE, METHODS, PAPER_METHOD
+from harness import registry
 
-LAYERS = (  # from the bottom up
-    *("cda", "readers", "data", "methods"),
-    *("harness.evaluation", "harness.training", "harness.run", "harness.experiments"),
-    *("harness.benchmarks", "harness"),
-)
-EXCLUDED_LAYERS = {
-    "readers": {"cda"},
-    "data": {"cda"},
-    "methods": {"readers", "data"},
-    "harness.evaluation": {"cda"},  # it takes no model
-}
-EXTRA_LAYERS = {"harness.benchmarks": {"harness"}, "harness.experiments": {"harness"}}  # commands
-# Every import by string, with the layer that it loads.
-DYNAMIC_IMPORTS = {
-    "cda.py": "harness",  # `main` and the lazy names, which importing the file skips
-    "readers/__init__.py": "readers",
-    "harness/training/registry.py": "methods",
-    "harness/experiments/local.py": "harness",
-}
 SOURCE_PATHS = [
     path.relative_to(REPOSITORY)
-    for pattern in ("cda.py", "data.py", "readers/**/*.py", "methods/**/*.py", "harness/**/*.py")
-    for path in REPOSITORY.glob(pattern)
+    for name in ("cda.py", "data.py", "cda_toolkit/**/*.py", "methods/**/*.py", "harness/**/*.py")
+    for path in REPOSITORY.glob(name)
 ]
-
-
-def get_layer(module):
-    """`harness/__init__.py` re-exports the modules below it."""
-    module = re.sub(r"^harness\.(data|methods)$", r"\1", module)
-    module = re.sub(r"^harness\.(images|table|vectors|IndexableInputs)$", "readers", module)
-    return next((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), None)
 
 
 def parse_source(path):
@@ -65,56 +41,74 @@ def list_called_names(tree):
     return [ast.unparse(call.func).rpartition(".")[2] for call in calls]
 
 
-def test_imports_point_downwards():
-    assert len(SOURCE_PATHS) > 40
+def list_imported_packages(directory):
+    """Return the paths in `directory` that import each top-level package."""
+    importers = defaultdict(set)
     for path in SOURCE_PATHS:
-        layer = get_layer(".".join(path.with_suffix("").parts))
-        allowed = {None, *LAYERS[: LAYERS.index(layer) + 1], *EXTRA_LAYERS.get(layer, ())}
-        allowed -= EXCLUDED_LAYERS.get(layer, set())
-        imported = {get_layer(module) for module in iterate_imports(path)}
-        if path.name != "cda.py":
-            imported.add(DYNAMIC_IMPORTS.get(path.as_posix()))
-        assert imported <= allowed, path
+        if path.is_relative_to(directory):
+            for module in iterate_imports(path):
+                importers[module.partition(".")[0]].add(path.as_posix())
+    return importers
 
 
-def test_imports_by_string_are_declared():
-    importers = {"import_module", "__import__", "run_module", "run_path", "exec"}
-    actual = {
-        path.as_posix()
-        for path in SOURCE_PATHS
-        if importers & set(list_called_names(parse_source(path)))
-    }
-    assert actual == DYNAMIC_IMPORTS.keys()
+def list_loaded_paths(code, *arguments):
+    """Run `code` in a new process. Return the names of its modules, and the paths of ours."""
+    script = (
+        f"import json, sys; sys.path.insert(0, {str(REPOSITORY)!r}); {code}; "
+        "print(json.dumps({name: vars(m).get('__file__') for name, m in [*sys.modules.items()] if m}))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    modules = json.loads(output.splitlines()[-1])
+    return modules.keys(), [path for path in SOURCE_PATHS if str(REPOSITORY / path) in modules.values()]
 
 
-def test_cda_py_imports_harness_only_on_demand():
-    statements = parse_source("cda.py").body
-    importers = {"import_module", "import_harness"}
-    names = [s.name for s in statements if importers & set(list_called_names(s))]
-    assert names == ["import_harness", "__getattr__", "main"]
+@pytest.mark.parametrize("name", ["cda.py", "data.py"])
+def test_reference_imports_only_torch_torchvision_and_numpy(name):
+    packages = list_imported_packages(name).keys() - sys.stdlib_module_names
+    assert "torch" in packages and packages <= {"torch", "torchvision", "numpy"}
 
 
-def test_smallnorb_command_does_not_import_table_reader():
+def test_toolkit_does_not_import_harness():
+    assert not list_imported_packages("cda_toolkit").keys() & {"data", "harness", "methods"}
+
+
+def test_methods_import_no_harness_and_only_tabular_imports_toolkit():
+    importers = list_imported_packages("methods")
+    assert not importers.keys() & {"data", "harness"}
+    assert importers["cda_toolkit"] == {"methods/tabular.py"}
+
+
+def test_smallnorb_command_imports_under_6000_lines_and_no_table_code():
     write_smallnorb(Path("norb"))
     flags = "--dataset smallnorb --data-dir norb --steps 2 --device cpu"
-    script = (
-        f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); import cda; cda.main(); "
-        "assert not {'readers.table', 'pandas', 'pyarrow'} & sys.modules.keys()"
+    names, paths = list_loaded_paths("import cda; cda.main()", *flags.split())
+    assert not {"cda_toolkit.table", "cda_toolkit.learner", "pandas", "pyarrow"} & names
+    assert Path("harness/run/resume.py") in paths
+    assert sum((REPOSITORY / path).read_bytes().count(b"\n") for path in paths) < 6000
+
+
+def test_default_estimator_imports_nothing_of_harness():
+    _, paths = list_loaded_paths(
+        "import numpy; from cda_toolkit.estimator import DriftClassifier; "
+        "X = numpy.random.default_rng(0).normal(size=(90, 3)); "
+        "model = DriftClassifier(0).fit(X, X[:, 1] > 0); model.save('run'); "
+        "DriftClassifier.load('run').evaluate(X, model.predict(X))"
     )
-    subprocess.run([sys.executable, "-c", script, *flags.split()], check=True)
+    assert {path.parts[0] for path in paths} == {"cda.py", "cda_toolkit"}
 
 
-@pytest.mark.parametrize("package", ["training", "evaluation"])
+@pytest.mark.parametrize("package", ["harness/training", "cda_toolkit/evaluation"])
 def test_in_memory_layers_write_no_file_and_handle_no_signal(package):
     forbidden_calls = {"open", "print", "save", "mkdir", "write_bytes", "write_text", "signal"}
-    for path in (REPOSITORY / "harness" / package).glob("*.py"):
+    for path in (REPOSITORY / package).glob("*.py"):
         assert not forbidden_calls & set(list_called_names(parse_source(path))), path
 
 
-@pytest.mark.parametrize("package", ["run", "training", "evaluation"])
+@pytest.mark.parametrize("package", ["harness/run", "harness/training"])
 def test_shared_layers_name_only_paper_method_and_baseline(package):
-    other_methods = re.compile(rf"\b({'|'.join(set(METHODS) - {PAPER_METHOD, BASELINE})})\b", re.I)
-    for path in (REPOSITORY / "harness" / package).glob("*.py"):
+    names = registry.discover_methods().keys() - {registry.PAPER_METHOD, registry.BASELINE}
+    other_methods = re.compile(rf"\b({'|'.join(names)})\b", re.I)
+    for path in (REPOSITORY / package).glob("*.py"):
         assert not other_methods.search(path.read_text("utf-8")), path
 
 

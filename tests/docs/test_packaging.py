@@ -44,7 +44,7 @@ def test_readme_snippet_runs_with_only_cda_py():
 @pytest.mark.parametrize("build", ["build_wheel", "build_editable"])
 @needs_package("hatchling")
 @needs_package("editables")
-def test_wheel_installs_one_package_that_runs(image_directory, build, monkeypatch):
+def test_wheel_installs_two_packages_that_run(image_directory, build, monkeypatch):
     from hatchling import build as backend
 
     output_directory = Path.cwd()
@@ -53,10 +53,10 @@ def test_wheel_installs_one_package_that_runs(image_directory, build, monkeypatc
         wheel = getattr(backend, build)(str(output_directory))
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
-    packages = [
+    packages = {
         path for path in Path("site").iterdir() if path.suffix not in (".dist-info", ".pth")
-    ]
-    assert packages == [Path("site/cda")]
+    }
+    assert packages == {Path("site/cda"), Path("site/cda_toolkit")}
     assert not any(path.read_text().strip() for path in Path("site").glob("*.pth"))
     assert "cda = cda:main" in next(Path("site").glob("*/entry_points.txt")).read_text()
 
@@ -92,5 +92,7 @@ def test_wheel_installs_one_package_that_runs(image_directory, build, monkeypatc
 
 def test_requirements_txt_matches_pyproject():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    requirements = (REPOSITORY / "requirements.txt").read_text().split()
-    assert requirements == [*project["dependencies"], "pytest", "hypothesis", "pytest-xdist>=3.6"]
+    lines = (REPOSITORY / "requirements.txt").read_text().splitlines()
+    requirements = [name for line in lines if (name := line.partition("#")[0].strip())]
+    test_requirements = ["pytest", "hypothesis", "pytest-xdist>=3.6"]
+    assert sorted(requirements) == sorted(project["dependencies"] + test_requirements)

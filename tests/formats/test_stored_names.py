@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from readers import images, vectors
-from support import REPOSITORY, load_result
+from support import REPOSITORY, load_result, make_tiny_trainer
 
 import data
+from cda_toolkit.dataset import Columns
 from harness import registry
+from harness.task import ImageSpec
 from harness.training import batches
 
 METHOD_OPTIONS = {
@@ -33,15 +34,15 @@ def list_field_names(dataclass_type):
 
 
 def test_schema_repr_in_table_fingerprints_is_unchanged():
-    schema = vectors.Columns(2, {"a": None, "b": ["x"]}, {"a": {"type": "number"}})
+    schema = Columns(2, {"a": None, "b": ["x"]}, {"a": {"type": "number"}})
     assert repr(schema) == "Columns(width=2, columns={'a': None, 'b': ['x']})"
 
 
 def test_input_spec_fields_match_checkpoint_keys():
     image_keys = ["channels", "size", "resample", "white", "crop", "crop_mode", "fill"]
-    assert list_field_names(images.ImageSpec) == image_keys
-    table_keys = ["width", "columns", "types", "left_out", "is_migrated"]
-    assert list_field_names(vectors.Columns) == table_keys
+    assert list_field_names(ImageSpec) == image_keys
+    table_keys = ["width", "columns", "types", "left_out"]
+    assert list_field_names(Columns) == table_keys
 
 
 def test_method_names_and_options_are_unchanged():
@@ -51,8 +52,9 @@ def test_method_names_and_options_are_unchanged():
 def test_batch_seeds_are_unchanged():
     pixels = torch.arange(9 * 64).view(9, 1, 8, 8).remainder(251).byte()
     domain = data.Domain("a", 0, pixels, torch.arange(9))
-    iterator = batches.iterate_batches([domain], ("x", "y"), 4, 0.2, "0/1", 3, torch.device("cpu"))
-    batch = next(iterator)
+    trainer, _ = make_tiny_trainer("cda")
+    trainer.step = 3
+    batch = next(batches.create_batch_iterators([domain, domain], [], trainer, 0.2, 0)[1])
     assert batch["y"].tolist() == [2, 4, 6, 3]
     expected_pixels = [0.57244, 0.09511, 0.61294, 0.90621]
     assert batch["x"][:, 0, 3, 3].tolist() == pytest.approx(expected_pixels, abs=1e-4)

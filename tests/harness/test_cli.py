@@ -21,12 +21,14 @@ from support import (
 
 import cda
 from cda_toolkit import storage
-from harness import cli, shifts
-from harness.arguments import COMMAND_FIELDS, parse_settings
+from cda_toolkit.messages import Option
+from harness import cli, registry, shifts
+from harness.arguments import COMMAND_FLAGS, parse_settings
 from harness.predict import Classifier
-from harness.registry import METHODS
 from harness.run import pipeline
-from harness.settings import SETTING_FIELDS, format_flag, get_baseline_settings
+from harness.settings import SETTING_FIELDS, get_baseline_settings
+
+METHODS = registry.discover_methods()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -54,10 +56,10 @@ def test_run_prints_scores_and_writes_its_directory(run_command, dataset, method
 
     assert len(result["revision"]["source"]) == 16
     assert result["config"]["method"] == method and result["seconds"] > 0
-    assert not COMMAND_FIELDS.keys() & result["config"].keys()
+    assert not COMMAND_FLAGS.keys() & result["config"].keys()
     assert (result["torch"], result["device"]) == (torch.__version__, "cpu")
     assert result["data"]["origin"] == "not official" and "not the official ones" in output.out
-    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == result["format"] == 7
+    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == result["format"] == 8
     with Image.open("run/accuracy.png") as plot:
         assert plot.width > 500
 
@@ -96,17 +98,17 @@ def test_table_of_image_paths_defaults_to_cda_and_is_read_once(image_directory):
         for path in sorted(image_directory.glob(pattern)):
             lines.append(f"{path},{path.parent.name if period < 2 else ''},{period}")
     Path("t.csv").write_text("\n".join(lines))
-    read_task = Mock(wraps=pipeline.read_task)
+    read_data = Mock(wraps=pipeline.read_data)
     flags = "--table t.csv --label class --attribute period --size 8 --steps 1 --device cpu"
-    cli.main(flags.split(), read_task)
-    assert read_task.call_count == 1 and list(Path("runs").glob("table-cda-*"))
+    cli.main(flags.split(), read_data)
+    assert read_data.call_count == 1 and list(Path("runs").glob("table-cda-*"))
 
 
 def test_help_lists_every_setting(run_command):
     output = run_command("--help")
     assert output.status == 0
-    names = *SETTING_FIELDS, *COMMAND_FIELDS, "own_loss", "warps", "reach"
-    assert all(format_flag(name) in output.out for name in names)
+    names = *SETTING_FIELDS, *COMMAND_FLAGS, "own_loss", "warps", "reach"
+    assert all(Option(name).format_flag() in output.out for name in names)
 
 
 @pytest.mark.parametrize(

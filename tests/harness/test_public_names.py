@@ -1,4 +1,4 @@
-"""What released documentation shows keeps working: imports, former names and hooks."""
+"""What released documentation shows keeps working: imports and hooks."""
 
 import os
 import signal
@@ -22,25 +22,6 @@ def test_toolkit_classes_resolve_from_cda():
     assert walk_forward_validate is walk_forward.walk_forward_validate
     assert (Classifier, DriftClassifier) == (predict.Classifier, estimator.DriftClassifier)
     assert not hasattr(cda, "Missing")
-
-
-def test_former_loss_names_match_training_losses():
-    torch.manual_seed(0)
-    model = cda.Model(torch.nn.Linear(4, 6), 6, 3)
-    trainer = cda.CDA(model, cda.Config(lr=0, device="cpu"))
-    s1, s2, t = ({"x": torch.randn(n, 4), "y": torch.randint(3, (n,))} for n in (3, 4, 5))
-    expected = trainer.update(s1, s2, t)
-    e_s, e_t = torch.cat(trainer.encode_sources(s1, s2)), model.encode(t["x"])
-    h_s, h_t = model.compute_labels(e_s), model.compute_labels(e_t)
-    logits = torch.stack([model.adapter1.content(e_s), model.adapter2.content(e_s)])
-    actual = {
-        "L_ce": cda.class_loss(logits, s1["y"], s2["y"], trainer.config),
-        "L_s": cda.shrink_loss(model, e_s, h_s, [3, 4]),
-        "L_p": cda.pull_loss(model, [trainer.queue1, trainer.queue2], e_t, h_t),
-        "L_gp": cda.continuity_loss(model, e_t, h_t),
-    }
-    torch.testing.assert_close(actual, expected)
-    assert cda.adversarial_loss(torch.zeros(2, 3), torch.zeros(2, 5)).shape == (2,)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,7 @@ from torch.testing import assert_close
 import cda
 import data
 from cda_toolkit import storage
-from harness import tables
-from harness.registry import METHODS
+from harness import registry, tables
 
 RUN_FLAGS = "--dataset folder --data-dir photos --size 8 --batch-size 4 --queue-size 20 --steps 120"
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -78,7 +77,7 @@ def test_killed_run_resumes_to_identical_weights(run_command, numeric_domains, m
     assert_resume_matches_uninterrupted_run(run_command, f"{flags} --save-every 99")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", registry.discover_methods())
 def test_checkpoint_holds_all_state_of_every_method(
     run_command, numeric_domains, monkeypatch, method
 ):

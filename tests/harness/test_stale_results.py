@@ -38,7 +38,7 @@ SWEEP_FLAGS = RUN_FLAGS.replace("--dataset", "--datasets")
 
 @pytest.fixture
 def source_copy():
-    for name in "harness", "methods", "readers":
+    for name in "cda_toolkit", "harness", "methods":
         shutil.copytree(REPOSITORY / name, f"copy/{name}", ignore=shutil.ignore_patterns("*.pyc"))
     for name in "cda.py", "data.py":
         shutil.copy(REPOSITORY / name, "copy")
@@ -84,62 +84,65 @@ def test_sweep_retrains_only_edited_method(source_copy, image_directory):
     assert read_files(old_directory) == stored_files
 
 
-# Each edit ends with the methods that it affects.
-ALL_METHODS = {"cda", "source-only", "v1", "v5", "mcc", "my-idea"}
-EDITS = [
-    ("methods/my_idea.py", "1.0", "0.0", {"my-idea"}),
-    ("methods/my_idea.py", r"\Z", "Method.descents = 1\n", {"my-idea"}),
-    ("methods/my_idea.py", "import _losses", "import mcc as _losses", {"my-idea"}),
-    ("methods/_losses.py", "2", "3", {"my-idea"}),
-    (
-        "methods/ablations.py",
-        r"(?s)(\ndef compute_discriminator_loss.*?return )",
-        r"\1-",
-        {"v1", "v5"},
-    ),
-    ("cda.py", r"(\nclass CDA\(.*\n)", r"\1    edited = 1\n", ALL_METHODS),
-    ("cda.py", r"(\nclass Trainer\(.*\n)", r"\1    edited = 1\n", ALL_METHODS),
-    ("cda.py", r"(\nclass Encoder\(.*\n)", r"\1    edited = 1\n", ALL_METHODS),
-    ("harness/training/batches.py", r"\Z", "EDITED = 1\n", ALL_METHODS),
-    ("harness/training/loop.py", "config.augment, config.seed", "0, config.seed", ALL_METHODS),
-    ("harness/run/resume.py", r"\Z", "EDITED = 1\n", ALL_METHODS),
-    ("readers/rotation.py", r"\Z", "EDITED = 1\n", ALL_METHODS),
-    ("methods/hooks.py", "descents = 2", "descents = 3", ALL_METHODS),
-    ("harness/run/report.py", r"\Z", "EDITED = 1\n", set()),
-]
+RUNS = {
+    **{name: {"method": name} for name in ("cda", "source-only", "v1", "v5", "mcc", "my-idea")},
+    "photos": {"dataset": "folder", "data_dir": "photos"},
+    "backbone": {"dataset": "folder", "data_dir": "photos", "encoder": "timm:test_resnet"},
+    "network on a table": {"table": "t.csv", "label": "y", "method": "cda"},
+    "learner": {"table": "t.csv", "label": "y"},
+}
+NETWORKS = RUNS.keys() - {"learner"}
+AFFECTED_RUNS = {  # by the file that is edited
+    "methods/my_idea.py": {"my-idea"},
+    "methods/_losses.py": {"my-idea"},
+    "methods/ablations.py": {"v1", "v5"},
+    "methods/__init__.py": NETWORKS,
+    "cda.py": NETWORKS,
+    "data.py": NETWORKS,
+    "harness/training/batches.py": NETWORKS,
+    "harness/run/resume.py": NETWORKS,
+    "harness/images/decoding.py": {"photos", "backbone", "network on a table"},
+    "harness/pretrained.py": {"backbone"},
+    "harness/sweep.py": set(),
+    "cda_toolkit/table/column.py": {"network on a table", "learner"},
+    "cda_toolkit/learner/ensemble.py": {"backbone", "learner"},
+    "cda_toolkit/results.py": RUNS.keys(),
+    "cda_toolkit/report.py": set(),
+}
 PRINT_FINGERPRINTS = """
-import importlib, json, pathlib, re, sys
+import importlib, json, pathlib, sys
 from harness.run import provenance
+from harness.settings import resolve_settings
 
 def print_fingerprints():
-    print(json.dumps({name: provenance.get_fingerprint(name) for name in sys.argv[1:]}))
-
-print_fingerprints()
-for name, pattern, replacement in json.load(sys.stdin):
-    text = pathlib.Path(name).read_text("utf-8")
-    edited_text, count = re.subn(pattern, replacement, text, count=1)
-    assert count == 1, pattern
-    pathlib.Path(name).write_text(edited_text, "utf-8")
+    importlib.reload(provenance.provenance)
     importlib.reload(provenance)
-    pathlib.Path(name).write_text(text, "utf-8")
+    print(json.dumps({name: provenance.get_fingerprint(configs[name]) for name in configs}))
+
+runs = {name: resolve_settings(**flags) for name, flags in json.load(sys.stdin).items()}
+runs["learner"] = runs["learner"].to_table_settings()
+configs = {name: settings.to_dict() for name, settings in runs.items()}
+print_fingerprints()
+for path in map(pathlib.Path, sys.argv[1:]):
+    text = path.read_text("utf-8")
+    path.write_text(text + "EDITED = 1", "utf-8")
     print_fingerprints()
+    path.write_text(text, "utf-8")
 """
 
 
-def test_fingerprint_covers_package_that_method_imports(monkeypatch):
-    original = provenance.hash_sources(["trajectory"])
-    monkeypatch.setitem(provenance.SOURCES, "methods/tabular/__init__.py", "EDITED = 1")
-    assert provenance.hash_sources(["trajectory"]) != original
-
-
-def test_fingerprint_changes_for_exactly_affected_methods(source_copy):
-    argv = [sys.executable, "-c", PRINT_FINGERPRINTS, *ALL_METHODS]
-    edits = json.dumps([edit[:3] for edit in EDITS])
-    output = subprocess.run(argv, input=edits, cwd="copy", capture_output=True, text=True)
+def test_fingerprint_changes_for_exactly_the_runs_that_use_the_file(source_copy):
+    argv = [sys.executable, "-c", PRINT_FINGERPRINTS, *AFFECTED_RUNS]
+    output = subprocess.run(
+        argv, input=json.dumps(RUNS), cwd="copy", capture_output=True, text=True
+    )
     assert output.returncode == 0, output.stderr
     original, *edited = map(json.loads, output.stdout.splitlines())
-    for edit, fingerprints in zip(EDITS, edited, strict=True):
-        assert {name for name in original if fingerprints[name] != original[name]} == edit[3], edit
+    actual = {
+        path: {name for name in RUNS if fingerprints[name] != original[name]}
+        for path, fingerprints in zip(AFFECTED_RUNS, edited, strict=True)
+    }
+    assert actual == AFFECTED_RUNS
 
 
 @pytest.fixture
@@ -148,7 +151,9 @@ def change_code(monkeypatch):
     get_fingerprint = provenance.get_fingerprint
     changes = {}
     monkeypatch.setattr(
-        provenance, "get_fingerprint", lambda name: changes.get(name) or get_fingerprint(name)
+        provenance,
+        "get_fingerprint",
+        lambda config: changes.get(config["method"]) or get_fingerprint(config),
     )
     return lambda method: changes.update({method: "0123456789abcdef"})
 
@@ -177,13 +182,14 @@ def test_unfinished_run_of_other_code_resumes_and_is_current_for_neither(
         interrupt_after_checkpoint(patch)
         assert run_command(f"{RUN_FLAGS} --save-every 0").status == 130
     [directory] = Path("runs").iterdir()
-    original = provenance.get_fingerprint("cda")
+    config = storage.load_checkpoint(directory)["config"]
+    original = provenance.get_fingerprint(config)
     change_code("cda")
     output = run_command(f"{RUN_FLAGS} --out {directory}" if uses_out else RUN_FLAGS)
     assert output.status == 0 and "resuming" in output.err
     assert "the code of cda has changed" in output.err
     fingerprint = load_result(directory)["revision"]["method"]
-    assert fingerprint not in (None, original, provenance.get_fingerprint("cda"))
+    assert fingerprint not in (None, original, provenance.get_fingerprint(config))
     assert "1 of 1 runs remain" in run_sweep("--dry-run")
 
 

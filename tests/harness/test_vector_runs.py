@@ -10,11 +10,12 @@ from support import IMAGE_FLAGS, TABLE_FLAGS, load_result, needs_package, save_t
 from test_pseudo_labels import make_domains, make_rotation_sampler
 
 import cda
-from harness import arguments, registry, table_suite, tables
+from cda_toolkit import fitting
+from harness import arguments, bridge, registry, table_suite, tables
 from harness.predict import Classifier
 from harness.run import pipeline
 from harness.settings import resolve_settings
-from harness.training import rows
+from harness.task import Task
 from test_cda import parametrize_device
 
 
@@ -101,12 +102,12 @@ def test_frozen_backbone_run_reports_domain_order(run_command, image_directory):
 
 
 def test_collect_table_hides_probe_labels_and_limits_size(table_file, monkeypatch):
-    task = pipeline.load_task(resolve_settings(table="t.csv", label="gas", attribute="date"))
+    task = Task.from_dataset(pipeline.read_data(resolve_settings(table="t.csv", label="gas", attribute="date")))
     for probe in task.probes:
         object.__setattr__(probe, "labels", torch.zeros(len(probe.inputs)).long())
-    monkeypatch.setattr(rows, "MAX_TABLE_CELLS", 200)
-    monkeypatch.setattr(rows, "MIN_SAMPLE_SIZE", 1)
-    x, y, domains, values = rows.collect_table(task)
+    monkeypatch.setattr(fitting, "MAX_TABLE_CELLS", 200)
+    monkeypatch.setattr(fitting, "MIN_SAMPLE_SIZE", 1)
+    x, y, domains, values = bridge.collect_table(task)
     assert (y == -1).equal(domains >= len(task.sources)) and x.numel() <= 2 * 200
     assert len(domains.unique()) == len(values)
 
@@ -127,8 +128,6 @@ def test_table_suite_scores_each_protocol_and_baseline():
 class NearestMean(cda.Trainer):
     """A method that uses the hooks `fit_table` and `restore_model`, and takes no step."""
 
-    is_default_for_vectors = True
-
     def fit_table(self, x, y, domains, values):
         means = torch.stack([x[y == label].mean(0) for label in range(self.model.classes)])
         self.model = torch.nn.Linear(*means.T.shape)
@@ -142,7 +141,6 @@ class NearestMean(cda.Trainer):
 
 def test_method_with_fit_table_is_not_replaced_by_the_learner(run_command, table_file, monkeypatch):
     monkeypatch.setitem(registry.discover_methods(), "nearest-mean", NearestMean)
-    monkeypatch.setattr(registry, "VECTOR_DEFAULT", "nearest-mean")
-    assert run_command(f"{TABLE_FLAGS} --out run").status == 0
+    assert run_command(f"{TABLE_FLAGS} --method nearest-mean --out run").status == 0
     assert isinstance(Classifier("run", "cpu").model.model, torch.nn.Linear)
     assert load_result()["overall"]["accuracy"] > 80

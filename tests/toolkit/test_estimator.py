@@ -22,9 +22,9 @@ from support import WEIGHT_CHECK_FAILURE, load_result, needs_package
 from table_support import make_sensor_frame
 
 from cda_toolkit.estimator import DriftClassifier
+from cda_toolkit.messages import format_message
 from harness import registry
 from harness.predict import Classifier, DriftWarning
-from harness.remedies import replace_flags
 
 SHORT = {"steps": 40}
 EXPECTED_FAILURES = {
@@ -156,7 +156,7 @@ def test_schema_lists_every_column_and_fit_warns_of_unused_ones():
     }
     assert schema.reason[~schema.used].to_dict() == {
         "date": "the attribute",
-        "flow": "ignore",
+        "flow": "ignored",
         "row": "row identifier",
         "same": "constant in the sources",
         "remark": "no value repeats, as in an id or free text",
@@ -394,9 +394,8 @@ def test_bad_input_gets_message_of_command_line(run_failing_command, x, y, attri
     expected = run_failing_command(f"--table t.parquet --label gas --attribute {attribute}")
     with pytest.raises(ValueError) as raised:
         fit_estimator(x, y, attribute)
-    assert f"cda: error: {raised.value}\n" == replace_flags(expected).replace(
-        "t.parquet", "the data frame"
-    )
+    actual = f"cda: error: {format_message(raised.value)}\n"
+    assert actual == expected.replace("t.parquet", "the data frame")
     assert "--" not in str(raised.value)
 
 
