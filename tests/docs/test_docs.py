@@ -14,7 +14,7 @@ from table_support import make_sensor_frame
 
 import data
 from cda_toolkit import cli
-from harness import datasets, figures, predict, speed, table_suite
+from harness import datasets, figures, predict, speed, sweep, table_suite
 
 PAGES = {
     path: path.read_text("utf-8")
@@ -123,7 +123,7 @@ def test_command_passes_argument_checks(line, monkeypatch):
 
     Path("results").symlink_to(REPOSITORY / "results")
     for owner, name in [
-        *((datasets, "load_dataset"), (data, "load_emnist")),
+        *((datasets, "load_dataset"), (sweep, "load_dataset"), (data, "load_emnist")),
         (predict, "load_model"),
         *(
             (figures, "write_figures"),
