@@ -13,15 +13,16 @@ import timm
 import torch
 import torchvision
 from PIL import Image
-from readers import images
 from support import IMAGE_FLAGS, interrupt_after_checkpoint, load_result, save_timm_weights
 
-import data
 from cda_toolkit import storage
-from harness import pretrained
+from harness import datasets, pretrained
 from harness.images import backbones, features
+from harness.images.decoding import ImageFiles
+from harness.images.tasks import get_image_spec
 from harness.predict import Classifier
 from harness.settings import resolve_settings
+from harness.task import ImageSpec
 
 RESNET_FLAGS = f"{IMAGE_FLAGS} --encoder resnet50 --size 32 --steps 1 --out run"
 FROZEN_FLAGS = f"{IMAGE_FLAGS} --encoder timm:test_resnet --size 32 --weights w.pth"
@@ -98,7 +99,7 @@ def test_features_match_timm_preprocessing(name):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     timm_input = transform(image)[None]
     backbone = backbones.Backbone(settings.encoder, settings.size, weights="w.pth").eval()
-    pixels = images.ImageFiles(["a.png"], settings.image_spec)[torch.arange(1)]
+    pixels = ImageFiles(["a.png"], get_image_spec(settings))[torch.arange(1)]
     assert ((pixels / 255 - backbone.mean) / backbone.std - timm_input).abs().max() < 0.04
     actual = backbone.compute_features(pixels)
     torch.testing.assert_close(actual, network(timm_input), atol=0.005, rtol=0)
@@ -176,11 +177,11 @@ def test_crop_matches_timm_transform(monkeypatch, crop_mode, crop_pct):
     set_crop(monkeypatch, crop_mode, crop_pct)
     config = timm.data.resolve_model_data_config(timm.create_model("test_resnet"))
     transform = timm.data.create_transform(**config | {"input_size": 33}, normalize=False)
-    image_spec = resolve_settings(encoder="timm:test_resnet", size=33).image_spec
+    image_spec = get_image_spec(resolve_settings(encoder="timm:test_resnet", size=33))
     rng = np.random.default_rng(0)
     for height, width in [(240, 320), (33, 33), *rng.integers(12, 200, (20, 2))]:
         Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8)).save("a.jpg")
-        [actual] = images.ImageFiles(["a.jpg"], image_spec)[torch.arange(1)]
+        [actual] = ImageFiles(["a.jpg"], image_spec)[torch.arange(1)]
         with Image.open("a.jpg") as image:
             assert torch.equal(actual, transform(image))
 
@@ -191,8 +192,8 @@ def test_large_jpeg_is_within_two_levels_of_timm_transform():
     config = timm.data.resolve_model_data_config(timm.create_model("test_resnet"))
     with Image.open("a.jpg") as image:
         expected = timm.data.create_transform(**config, normalize=False)(image)
-    image_spec = resolve_settings(encoder="timm:test_resnet").image_spec
-    actual = images.ImageFiles(["a.jpg"], image_spec)[torch.arange(1)]
+    image_spec = get_image_spec(resolve_settings(encoder="timm:test_resnet"))
+    actual = ImageFiles(["a.jpg"], image_spec)[torch.arange(1)]
     assert (actual.int() - expected).abs().max() <= 2
 
 
@@ -202,9 +203,7 @@ def test_stored_run_resumes_with_its_stored_crop(run_command, image_directory, m
     set_crop(monkeypatch, "squash", 0.5)
     flags = f"{FROZEN_FLAGS} --method cda --steps 4 --save-every 0"
     with monkeypatch.context() as patch:
-        patch.setattr(
-            pretrained, "get_image_spec", lambda _, size: images.ImageSpec(3, size, "BICUBIC")
-        )
+        patch.setattr(pretrained, "get_image_spec", lambda _, size: ImageSpec(3, size, "BICUBIC"))
         run_command(f"{flags} --out uninterrupted")
         interrupt_after_checkpoint(patch)
         run_command(f"{flags} --out run")
@@ -236,7 +235,8 @@ def test_hub_name_trains_and_predicts(
         assert run_command(f"{flags} {weights} --out {directory}").status == 0
         Path("hub/model.safetensors").unlink(missing_ok=True)
         classifier = Classifier(directory, "cpu")
-        assert (classifier.input_spec.size, classifier.input_spec.crop_mode) == (24, "squash")
+        image_spec = classifier.fitted.input_spec
+        assert (image_spec.size, image_spec.crop_mode) == (24, "squash")
         torch.testing.assert_close(classifier.front.backbone.net.state_dict(), network.state_dict())
         assert len(list(classifier.predict(image_directory / "p"))) == 10
 
@@ -244,7 +244,7 @@ def test_hub_name_trains_and_predicts(
 def extract_features():
     settings = resolve_settings(dataset="folder", data_dir="photos", sources=["a", "b"], size=32)
     backbone = backbones.Backbone("timm:test_resnet", 32, weights="w.pth")
-    image_task = data.load_task(settings.extract_config(data.DataConfig))
+    image_task = datasets.load_dataset(settings)
     task = features.extract_features(image_task, backbone)
     return torch.cat([domain.inputs for domain in task.sources + task.probes + task.test_domains])
 

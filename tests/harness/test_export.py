@@ -11,15 +11,16 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from readers import images
 from support import IMAGE_FLAGS, TABLE_FLAGS, needs_cuda, save_timm_weights
 from table_support import make_sensor_frame
 
 from cda import DriftRegressor
-from harness import export
+from cda_toolkit import export
+from cda_toolkit.export.portable import remove_device_bindings
+from harness.images.decoding import decode_image
+from harness.images.export import Resize
 from harness.predict import Classifier
-from harness.run.portable import remove_device_bindings
-from harness.run.resize import Resize
+from harness.task import ImageSpec
 
 STANDALONE_SCRIPT = """
 import json, sys, torch
@@ -104,7 +105,7 @@ IMAGE_SPECS = [
 
 @pytest.mark.parametrize("options", IMAGE_SPECS, ids=str)
 def test_exported_resize_matches_image_reader(options):
-    image_spec = images.ImageSpec(3, 32, **options)
+    image_spec = ImageSpec(3, 32, **options)
     rng = np.random.default_rng(0)
     dimensions = dict.fromkeys([2, 3], torch.export.Dim.DYNAMIC)
     program = torch.export.export(
@@ -112,7 +113,7 @@ def test_exported_resize_matches_image_reader(options):
     ).module()
     for height, width in [(32, 32), (96, 96), (1, 5), *rng.integers(12, 200, (10, 2))]:
         pixels = rng.integers(50, 206, size=(height, width, 3), dtype=np.uint8)
-        expected = images.decode_image(Image.fromarray(pixels), image_spec)
+        expected = decode_image(Image.fromarray(pixels), image_spec)
         actual = program(torch.tensor(pixels).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0)
         assert np.abs((255 * actual).round().numpy() - expected).max() <= 2
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from readers import download, mnist
 from support import encode_idx, write_file
+
+from harness import mnist
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 28, 28), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10
@@ -24,34 +25,40 @@ def write_mnist(directory, labels=LABELS, suffix=".gz"):
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 def test_mnist_reads_stored_values(suffix):
     write_mnist(Path("MNIST/raw"), suffix=suffix)
-    digits = mnist.read_part(Path(), "test")
-    assert (digits.images[:, 0].numpy() == IMAGES).all() and digits.labels.tolist() == [*LABELS]
-    assert digits.is_official is False
+    (images, labels), is_official = mnist.read_mnist(Path(), "test")
+    assert (images[:, 0].numpy() == IMAGES).all() and labels.tolist() == [*LABELS]
+    assert is_official is False
 
 
 def test_mnist_downloads_once_and_verifies_checksums(server, monkeypatch):
     monkeypatch.setattr(mnist, "URL", server.url.rstrip("/"))
     paths = write_mnist(server.directory)
     with pytest.raises(OSError, match="with MD5"):
-        mnist.read_part(Path("datasets"), "test")
+        mnist.read_mnist(Path("datasets"), "test")
     for path in paths:
         uncompressed_md5 = hashlib.md5(gzip.decompress(path.read_bytes())).hexdigest()
         monkeypatch.setitem(
-            mnist.MD5, path.stem, (download.compute_checksum(path), uncompressed_md5)
+            mnist.MD5, path.stem, (hashlib.md5(path.read_bytes()).hexdigest(), uncompressed_md5)
         )
     server.requests.clear()
-    assert all(mnist.read_part(Path("datasets"), "test").is_official for _ in range(2))
+    assert all(mnist.read_mnist(Path("datasets"), "test")[1] for _ in range(2))
     assert len(server.requests) == 2
 
 
-@pytest.mark.parametrize("labels", [LABELS[:5], LABELS + 1], ids=["too few", "out of range"])
-def test_mnist_rejects_invalid_labels(labels):
+@pytest.mark.parametrize(
+    ("labels", "expected_message"),
+    [
+        (LABELS[:5], "has 5 labels for 20 images"),
+        (LABELS + 1, "has label 10, beyond the 10 classes"),
+    ],
+)
+def test_mnist_rejects_invalid_labels(labels, expected_message):
     write_mnist(Path(), labels)
-    with pytest.raises(ValueError, match="must have a label of 0 to 9 for each"):
-        mnist.read_part(Path(), "test")
+    with pytest.raises(ValueError, match=expected_message):
+        mnist.read_mnist(Path(), "test")
 
 
 def test_mnist_real_files_are_official(real_data):
     if not (real_data / "MNIST").is_dir():
         pytest.skip("CDA_TEST_DATA has no MNIST")
-    assert mnist.read_part(real_data, "test").is_official
+    assert mnist.read_mnist(real_data, "test")[1]

@@ -12,12 +12,12 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
-from readers import images
 from support import IMAGE_FLAGS, load_result, write_smallnorb
 
 import cda
 import data
-from harness import cli
+from cda_toolkit import cli
+from harness.images.decoding import ImageFiles
 from harness.predict import Classifier
 
 JSON_SPECIAL_TEXT = st.text('\n\r"{}[],: \\é', max_size=6)
@@ -49,7 +49,7 @@ def test_predict_preprocesses_image_file_like_training_images(run_command):
     classifier = Classifier("run", "cpu")
     task = data.load_task(data.DataConfig("smallnorb", data_dir="files"))
     task_input = task.test_domains[0].inputs[:1]
-    file_input = images.ImageFiles(["toy.png"], classifier.input_spec)[torch.arange(1)]
+    file_input = ImageFiles(["toy.png"], classifier.fitted.input_spec)[torch.arange(1)]
     assert (file_input.int() - task_input).abs().max() <= 1
     probabilities = cda.predict(classifier.model, task_input / 255)[0]
     [line] = classifier.predict("toy.png")

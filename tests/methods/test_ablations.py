@@ -160,7 +160,5 @@ def test_no_reversal_trains_auxiliary_classifiers_without_aligning_features():
 
 def test_paper_tuned_changes_only_learning_rate():
     tuned = resolve_settings(dataset="emnist", method="paper-tuned").to_config()
-    assert tuned == resolve_settings(dataset="emnist", paper=True, lr=tuned.lr).extract_config(
-        cda.Config
-    )
+    assert tuned == resolve_settings(dataset="emnist", paper=True, lr=tuned.lr).to_config()
     assert tuned.lr != cda.PAPER["lr"]

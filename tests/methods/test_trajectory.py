@@ -10,17 +10,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from readers import glyphs, rotation
 from support import IMAGE_FLAGS, REPOSITORY, load_result, make_tiny_trainer
 from torch.testing import assert_close
 from torchvision.transforms.v2 import functional as V
 
 import cda
+import data
 from harness import shifts
-from methods import source_only, trajectory
+from methods import trajectory
 from methods.trajectory import Curve, flow
 
-X, Y = glyphs.generate_images(per_class=120, seed=0)
+X, Y = data.generate_glyphs(per_class=120, seed=0)
 PERMUTATION = torch.randperm(len(X), generator=torch.Generator().manual_seed(0))
 X, Y = X[PERMUTATION] / 255, Y[PERMUTATION]
 SOURCE_X, TARGET_X = X.tensor_split(2)
@@ -229,7 +229,7 @@ def test_affine_curve_state_is_migrated(step):
 def test_training_without_curve_equals_source_only():
     trajectory_trainer = make_trainer()
     config = cda.Config(device="cpu", steps=12, weight_decay=2 * cda.Config.weight_decay)
-    baseline_trainer = source_only.Method(copy.deepcopy(trajectory_trainer.model), config)
+    baseline_trainer = cda.SourceOnly(copy.deepcopy(trajectory_trainer.model), config)
     sources = [
         list(zip(SOURCE_X[i::2].split(50), SOURCE_Y[i::2].split(50), strict=True)) for i in (0, 1)
     ]
@@ -306,8 +306,7 @@ def test_shift_magnitude_increases_with_attribute(shift):
     rows = torch.arange(9)
     magnitudes = (0.5, 0.55, 1) if shift in shifts.CENTRED_TRANSFORMS else (0, 0.1, 1)
     shifted = [
-        rotation.TransformedImages(shifts.get_transform(shift), original, u)[rows]
-        for u in magnitudes
+        data.TransformedImages(shifts.get_transform(shift), original, u)[rows] for u in magnitudes
     ]
     zero_mse, small_mse, large_mse = ((x.float() - original).square().mean() for x in shifted)
     assert zero_mse == 0

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from harness.registry import METHODS
+from harness.registry import discover_methods
 from methods.trajectory import flow
 from test_cda import compute_reference_class_loss
 
@@ -220,7 +220,7 @@ def test_update_matches_reference(method):
 def test_reference_updates_cover_all_methods():
     # test_cda.py and test_ablations.py cover these.
     tested_elsewhere = {"cda", "paper-tuned", "no-reversal", *(f"v{i}" for i in range(1, 8))}
-    assert set(METHODS) == set(REFERENCE_UPDATES) | tested_elsewhere
+    assert set(discover_methods()) == set(REFERENCE_UPDATES) | tested_elsewhere
 
 
 class MetaOnlyMode(TorchDispatchMode):
@@ -232,7 +232,7 @@ class MetaOnlyMode(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", discover_methods())
 def test_update_uses_no_cpu_tensors_or_host_reads(method):
     trainer, streams = make_mid_run_trainer(method, device="meta")
     batches = list(map(next, streams))

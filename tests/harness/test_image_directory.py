@@ -1,3 +1,5 @@
+"""Reading a directory of images, with `--dataset folder` and `--dataset faces`."""
+
 import shutil
 import tempfile
 import unicodedata
@@ -9,15 +11,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from readers import domains, images
 from support import IMAGE_FLAGS, load_result, write_domains, write_image
 
-import data
 from cda_toolkit import storage
+from cda_toolkit.dataset import UNKNOWN
+from harness import datasets
+from harness.images import tasks
+from harness.settings import resolve_settings
+
+
+def load_task(dataset, **overrides):
+    return datasets.load_dataset(resolve_settings(dataset=dataset, **overrides))
 
 
 def load_directory_task(**overrides):
-    return data.load_task(data.DataConfig("folder", data_dir="photos", size=8, **overrides))
+    return load_task("folder", data_dir="photos", size=8, **overrides)
 
 
 def load_domain_summary():
@@ -64,7 +72,7 @@ def test_sources_accept_negative_names_and_trailing_slash(run_command):
 
 
 def test_hidden_and_system_files_are_ignored(image_directory):
-    expected = load_directory_task(sources="ab")
+    expected = load_directory_task(sources=["a", "b"])
     for directory in (
         image_directory,
         image_directory / "a",
@@ -76,7 +84,7 @@ def test_hidden_and_system_files_are_ignored(image_directory):
             (directory / name).write_bytes(b"\0\5\26\7")
     (image_directory / "a/empty").mkdir()
     (image_directory / "a/left/0.png").rename(image_directory / "a/left/0.PNG")
-    actual = load_directory_task(sources="ab")
+    actual = load_directory_task(sources=["a", "b"])
     assert (actual.fingerprint, actual.classes) == (expected.fingerprint, expected.classes)
     assert actual.notes == ()
 
@@ -89,10 +97,10 @@ def test_skipped_files_are_reported(run_command, image_directory):
 def test_classes_are_matched_by_name_across_domains(image_directory):
     shutil.rmtree(image_directory / "b/left")
     (image_directory / "z/left").rename(image_directory / "z/another")
-    task = load_directory_task(sources="ab")
+    task = load_directory_task(sources=["a", "b"])
     assert task.classes == ("left", "right")
     assert task.sources[1].labels.tolist() == [1] * 5
-    assert task.test_domains[0].labels.tolist() == [domains.UNKNOWN] * 5 + [1] * 5
+    assert task.test_domains[0].labels.tolist() == [UNKNOWN] * 5 + [1] * 5
     assert task.notes == ("classes that no source has count as errors: another",)
 
 
@@ -111,9 +119,9 @@ def test_streamed_and_in_memory_images_train_identical_weights(
     run_command, image_directory, monkeypatch
 ):
     run_command(f"{IMAGE_FLAGS} --steps 5 --out in_memory")
-    assert isinstance(load_directory_task(sources="ab").probes[0].inputs, torch.Tensor)
-    monkeypatch.setattr(domains, "MEMORY_LIMIT", 0)
-    assert isinstance(load_directory_task(sources="ab").probes[0].inputs, images.ImageFiles)
+    assert isinstance(load_directory_task(sources=["a", "b"]).probes[0].inputs, torch.Tensor)
+    monkeypatch.setattr(tasks, "MEMORY_LIMIT", 0)
+    assert not isinstance(load_directory_task(sources=["a", "b"]).probes[0].inputs, torch.Tensor)
     run_command(f"{IMAGE_FLAGS} --steps 5 --out streamed")
     in_memory, streamed = (
         storage.load_checkpoint(Path(name)) for name in ("in_memory", "streamed")
@@ -164,12 +172,15 @@ def test_unsplittable_directory_error_names_cause(
 
 
 @pytest.mark.parametrize("data_dir", ["sets", "sets/faces"])
-def test_faces_split_keeps_all_ages_of_image_together(monkeypatch, data_dir):
-    monkeypatch.setattr(domains, "MEMORY_LIMIT", 0)
+def test_faces_split_keeps_all_ages_of_image_together(data_dir):
     write_domains(Path("sets/faces"), [str(age) for age in range(0, 91, 10)], classes="xyz")
-    task = data.load_task(data.DataConfig("faces", data_dir=data_dir))
+    for path in Path("sets/faces").rglob("*.png"):  # the colour identifies the image at any age
+        Image.new("RGB", (8, 8), (ord(path.parent.name), int(path.stem), int(path.parts[2]))).save(
+            path
+        )
+    task = load_task("faces", data_dir=data_dir)
     train_images, test_images = (
-        {Path(path).parts[-2:] for domain in domain_list for path in domain.inputs.paths}
+        {tuple(x[:2, 0, 0].tolist()) for domain in domain_list for x in domain.inputs}
         for domain_list in (task.sources + task.probes, task.test_domains)
     )
     assert (len(train_images), len(test_images), len(train_images | test_images)) == (12, 3, 15)
@@ -205,7 +216,7 @@ def test_training_and_test_images_are_disjoint_despite_duplicates(copies, use_sp
             with Image.open("{}/{}/{}/{}.png".format(root, *original)) as image:
                 image.save(f"{root}/{domain}/{label}/copy {i}.{suffix}")
         sources = None if use_split else ["0", "3"]
-        task = data.load_task(data.DataConfig("folder", data_dir=root, sources=sources, size=8))
+        task = load_task("folder", data_dir=root, sources=sources, size=8)
     test_images = collect_image_bytes(task.test_domains)
     assert test_images and test_images.isdisjoint(collect_image_bytes(task.sources + task.probes))
 
@@ -225,7 +236,7 @@ def test_duplicates_of_training_images_are_excluded_and_counted(run_command, ima
 def test_faces_excludes_other_ages_of_training_images():
     write_domains(Path("faces"), ["0", "10", "20"])
     write_image(Path("faces/10/left/new.png"), 0, np.random.default_rng(1))
-    task = data.load_task(data.DataConfig("faces", data_dir="faces", sources=["0", "20"]))
+    task = load_task("faces", data_dir="faces", sources=["0", "20"])
     assert [len(domain.inputs) for domain in task.test_domains] == [1]
     assert "excluded 10 " in task.notes[0]
 
@@ -263,7 +274,7 @@ def test_ambiguous_class_directory_error_names_path(
 def test_classes_allow_subdirectories_and_similar_names_in_one_domain():
     write_domains(Path("photos"), "ab", "p", classes=("x_y", "x-y"))
     move_paths("a/x_y", "a/x_y/roll 1", "b/x_y", "b/x_y/roll 1", "a/x-y/0.png", "a/x-y/more/0.png")
-    assert load_directory_task(sources="ab").classes == ("x-y", "x_y")
+    assert load_directory_task(sources=["a", "b"]).classes == ("x-y", "x_y")
 
 
 def test_class_with_only_unsupported_files_is_rejected(run_failing_command, image_directory):
@@ -292,12 +303,12 @@ def test_sources_accept_one_name_or_ranges(run_command, sources, count):
 
 
 def test_validate_holds_out_fifth_of_named_sources(image_directory):
-    task = load_directory_task(sources="ab", validate=True)
+    task = load_directory_task(sources=["a", "b"], validate=True)
     assert [len(d.inputs) for d in task.sources + task.test_domains] == [8, 8, 2, 2]
     assert task.target_names == ["a", "b"]
 
 
 def test_backtest_adds_test_images_as_unlabelled_probes(image_directory):
-    task = load_directory_task(sources="ab", backtest=True)
+    task = load_directory_task(sources=["a", "b"], backtest=True)
     assert [(d.name, d.labels) for d in task.probes] == [("p", None), ("z", None)]
     assert torch.equal(task.probes[1].inputs, task.test_domains[0].inputs)

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from readers import images
 
-IMAGE_SPEC = images.ImageSpec(channels=3, size=16)
+from harness.images import decoding
+from harness.task import ImageSpec
+
+IMAGE_SPEC = ImageSpec(channels=3, size=16)
 GRADIENT = np.add.outer(np.arange(16) * 10, np.arange(16) * 5).astype(np.uint8)  # asymmetric
 GREY_IMAGE = Image.fromarray(GRADIENT)
 GRADIENT_16_BIT = GRADIENT.astype(np.uint16) * 257
@@ -18,7 +20,7 @@ GRADIENT_16_BIT = GRADIENT.astype(np.uint16) * 257
 
 def save_and_decode(image, name, **options):
     image.save(name, **options)
-    return images.decode_image(name, IMAGE_SPEC).astype(int)
+    return decoding.decode_image(name, IMAGE_SPEC).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_scan_rejects_truncated_image(name, length_fraction, keep_pixels):
     raw = Path(name).read_bytes()
     Path(name).write_bytes(raw[: int(length_fraction * len(raw))])
     with pytest.raises(ValueError, match=f"cannot read {name}"):
-        images.scan_images([name], IMAGE_SPEC, keep_pixels)
+        decoding.scan_images([name], IMAGE_SPEC, keep_pixels)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -89,7 +91,7 @@ def test_scan_rejects_truncated_image(name, length_fraction, keep_pixels):
 def test_decode_rejects_oversized_image_from_header(side):
     Path("huge.pgm").write_text(f"P5 {side} {side} 255 ")
     with pytest.raises(ValueError, match=r"huge\.pgm.*pixels"):
-        images.decode_image("huge.pgm", IMAGE_SPEC)
+        decoding.decode_image("huge.pgm", IMAGE_SPEC)
 
 
 def test_decode_rejects_float_pixels():
@@ -100,11 +102,11 @@ def test_decode_rejects_float_pixels():
 def load_training_pixels(*names):
     """Return the first channel of the scanned images, and assert that lazy decoding matches."""
     in_memory, streamed = (
-        images.scan_images(names, IMAGE_SPEC, keep_pixels) for keep_pixels in (True, False)
+        decoding.scan_images(names, IMAGE_SPEC, keep_pixels) for keep_pixels in (True, False)
     )
     assert in_memory[:3] == streamed[:3]
     assert torch.equal(
-        images.ImageFiles(names, in_memory.image_spec)[torch.arange(len(names))], in_memory.images
+        decoding.ImageFiles(names, in_memory.image_spec)[torch.arange(len(names))], in_memory.images
     )
     return in_memory.images[:, 0].int().numpy()
 
@@ -121,7 +123,7 @@ def test_scan_applies_orientation_to_non_square_tiff(orientation, mode):
 def test_scan_and_decode_convert_lab_tiff():
     GREY_IMAGE.convert("RGB").convert("LAB").save("x.tif")
     assert np.abs(load_training_pixels("x.tif") - GRADIENT).max() <= 2
-    grey_pixels = images.decode_image("x.tif", images.ImageSpec(1, 16))[..., 0]
+    grey_pixels = decoding.decode_image("x.tif", ImageSpec(1, 16))[..., 0]
     assert np.abs(grey_pixels - GRADIENT.astype(int)).max() <= 2
 
 
@@ -161,7 +163,7 @@ def test_scan_scales_16_bit_colour_of_at_least_12_bits(bits, tolerance):
 def test_decode_rejects_mismatched_16_bit_range(white, values):
     Image.fromarray(values).save("x.png")
     with pytest.raises(ValueError, match=r"x\.png: its 16-bit values reach"):
-        images.decode_image("x.png", images.ImageSpec(3, 16, white=white))
+        decoding.decode_image("x.png", ImageSpec(3, 16, white=white))
 
 
 @pytest.mark.parametrize("orientation", [1, 3])
@@ -177,7 +179,7 @@ def test_scan_applies_white_is_zero_and_transparency_to_16_bits(orientation):
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA"])
 @pytest.mark.parametrize("intensity", [0, 245, 255])
-def test_decode_keep_pixelss_strokes_on_transparent_background_visible(mode, intensity):
+def test_decode_keeps_strokes_on_transparent_background_visible(mode, intensity):
     strokes = Image.new("L", (16, 16), intensity).convert(mode)
     strokes.putalpha(Image.fromarray(255 * np.eye(16, dtype=np.uint8)))
     background = 0 if intensity else 255
@@ -189,4 +191,4 @@ def test_decode_reports_malformed_exif_tag_as_value_error():
     exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + entries + bytes(4)
     GREY_IMAGE.transpose(TRANSPOSE_BY_ORIENTATION[6]).save("x.jpg", exif=exif)
     with pytest.raises(ValueError, match=r"cannot read x\.jpg"):
-        images.decode_image("x.jpg", IMAGE_SPEC)
+        decoding.decode_image("x.jpg", IMAGE_SPEC)
