@@ -6,18 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cda import (
-    Batch,
-    Config,
-    Losses,
-    Model,
-    Queue,
-    agreement,
-    build_mlp,
-    compute_adversarial_loss,
-    compute_continuity_loss,
-    reverse,
-)
+import cda
+from cda import Batch, Config, Losses, Model
 
 from . import PaperMethod
 
@@ -45,24 +35,25 @@ class V1(Ablation):
 
     def __init__(self, model: Model, config: Config) -> None:
         super().__init__(model, config)
-        self.d_12 = self.adopt(build_mlp(model.features, model.hidden, 2))
-        self.d_1t = self.adopt(build_mlp(model.features, model.hidden, 2))
-        self.d_2t = self.adopt(build_mlp(model.features, model.hidden, 2))
+        self.d_12 = self.adopt(cda.build_mlp(model.features, model.hidden, 2))
+        self.d_1t = self.adopt(cda.build_mlp(model.features, model.hidden, 2))
+        self.d_2t = self.adopt(cda.build_mlp(model.features, model.hidden, 2))
 
     def pull_step(self, t: Batch) -> Losses:
         e_t = self.model.encode(t["x"], self.bf16)
-        r_t = reverse(e_t, self.config.pull * self.reversal_scale)
+        r_t = cda.reverse(e_t, self.config.pull * self.reversal_scale)
         l_p = l_gp = e_t.new_zeros(())
         for discriminator, queue in (self.d_1t, self.queue1), (self.d_2t, self.queue2):
             e_s, _ = queue.get_entries()
             l_p = l_p + compute_discriminator_loss(discriminator, e_s, r_t)
-            l_gp = l_gp + compute_continuity_loss(discriminator, e_t, make_zero_labels(e_t))
+            l_gp = l_gp + cda.compute_continuity_loss(discriminator, e_t, make_zero_labels(e_t))
         self.descend(l_p + self.config.penalty * l_gp)
         return {"L_p": l_p.detach(), "L_gp": l_gp.detach()}
 
     def shrink(self, e_s1: Tensor, e_s2: Tensor) -> Tensor:
         self.fill_queues(e_s1, e_s2)
-        r_s1, r_s2 = (reverse(e, self.config.shrink * self.reversal_scale) for e in (e_s1, e_s2))
+        strength = self.config.shrink * self.reversal_scale
+        r_s1, r_s2 = cda.reverse(e_s1, strength), cda.reverse(e_s2, strength)
         return compute_discriminator_loss(self.d_12, r_s1, r_s2)
 
 
@@ -71,9 +62,8 @@ def compute_discriminator_loss(discriminator: nn.Module, e_p: Tensor, e_q: Tenso
 
     e_p: (N, D) and e_q: (M, D), the features of domains P and Q -> ()
     """
-    log_odds_p = agreement(discriminator(e_p), make_zero_labels(e_p))
-    log_odds_q = agreement(discriminator(e_q), make_zero_labels(e_q))
-    return compute_adversarial_loss(log_odds_p, log_odds_q)
+    log_odds = (cda.agreement(discriminator(e), make_zero_labels(e)) for e in (e_p, e_q))
+    return cda.compute_adversarial_loss(*log_odds)
 
 
 def make_zero_labels(e: Tensor) -> Tensor:
@@ -92,9 +82,8 @@ class V2(Ablation):
         super().__init__(model, config)
         self.pending_losses: list[Tensor] = []
         for name in self.unfixed_queue_names:
-            setattr(
-                self, name, DifferentiableBatch(self.reversal_scale, config.pull).to(self.device)
-            )
+            batch = DifferentiableBatch(self.reversal_scale, config.pull)
+            setattr(self, name, batch.to(self.device))
 
     def descend(self, loss: Tensor) -> None:
         """Defer `loss` to the single optimizer step at the end of `update`."""
@@ -120,7 +109,7 @@ class V4(V2):
     unfixed_queue_names = ("queue2",)
 
 
-class DifferentiableBatch(Queue):
+class DifferentiableBatch(cda.Queue):
     """Replaces a `Queue` by the current batch, which is not detached, after gradient reversal."""
 
     def __init__(self, reversal_scale: Tensor, pull_coefficient: float) -> None:
@@ -130,7 +119,7 @@ class DifferentiableBatch(Queue):
         self.batch: list[tuple[Tensor, Tensor]] = []
 
     def push(self, e: Tensor, h: Tensor) -> None:
-        self.batch = [(reverse(e, self.pull_coefficient * self.reversal_scale), h)]
+        self.batch = [(cda.reverse(e, self.pull_coefficient * self.reversal_scale), h)]
 
     def get_entries(self) -> tuple[Tensor, Tensor]:
         return self.batch.pop()

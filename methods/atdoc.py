@@ -16,11 +16,8 @@ NEIGHBOUR_COUNT = 5
 def average_neighbour_scores(e: Tensor, ids: Tensor, features: Tensor, scores: Tensor) -> Tensor:
     """Return q (N, K): q_i is the mean score of the memory rows most similar to e_i.
 
-    Args:
-        e: (N, D), the features of a probe batch.
-        ids: (N,), each sample's own row in the memory bank, which is excluded.
-        features: (M, D), the memory bank's unit-length features.
-        scores: (M, K), the memory bank's class scores.
+    e: (N, D); ids: (N,), each sample's own row in the memory bank, which is excluded;
+    features: (M, D), the bank's unit-length features; scores: (M, K), its class scores.
     """
     similarity = (e @ features.T).scatter_(1, ids[:, None], -math.inf)
     return scores[similarity.topk(min(NEIGHBOUR_COUNT, len(features))).indices].mean(1)
@@ -61,8 +58,7 @@ class Method(BaseMethod):
         self.pseudo_label_weight.fill_(self.loss_weight * (self.step / self.config.steps))
 
     def update(self, s1: Batch, s2: Batch, t: Batch) -> Losses:
-        model = self.model
-        ids = t["id"]
+        model, ids = self.model, t["id"]
         e_s1, e_s2 = self.encode_sources(s1, s2)
         l_ce = self.cross_entropy(e_s1, s1["y"], e_s2, s2["y"])
         e_t = model.encode(t["x"], self.bf16)

@@ -1,10 +1,10 @@
-"""Two control experiments that the paper lacks, and that a fair comparison needs."""
+"""The bounds of every comparison, and two control experiments that the paper lacks."""
 
-from typing import Any
+import torch
 
-from cda import PAPER, Config
+from cda import PAPER, Batch, Losses
 
-from . import PaperMethod
+from . import BaselineMethod, BaseMethod, PaperMethod
 from .ablations import Ablation
 
 
@@ -22,10 +22,30 @@ class NoReversal(Ablation):
 
     title = "control: both reversals off"
     replayable = True
-
-    @staticmethod
-    def fixed(config: Config) -> dict[str, Any]:
-        return {"shrink": 0.0, "pull": 0.0}
+    fixed = staticmethod(BaselineMethod.fixed)
 
 
-METHODS = {"paper-tuned": PaperTuned, "no-reversal": NoReversal}
+class Oracle(BaseMethod):
+    """The upper bound: supervised training on the sources and on the probes' true labels."""
+
+    descents = 1
+    replayable = True
+    probe_fields = ("x", "y")
+    mixes_probes = True
+
+    def update(self, s1: Batch, s2: Batch, t: Batch) -> Losses:
+        inputs = [batch["x"] for batch in (s1, s2, t)]
+        e = self.model.encode(torch.cat(inputs), self.bf16)
+        e_s1, e_s2, e_t = e.split([len(x) for x in inputs])
+        l_ce = self.cross_entropy(e_s1, s1["y"], e_s2, s2["y"])
+        l_t = self.cross_entropy(e_t, t["y"], e_t, t["y"])  # both classifiers train on the probes
+        self.descend(l_ce + l_t)
+        return {"L_ce": l_ce.detach(), "L_t": l_t.detach()}
+
+
+METHODS = {
+    "paper-tuned": PaperTuned,
+    "no-reversal": NoReversal,
+    "oracle": Oracle,
+    "source-only": BaselineMethod,
+}

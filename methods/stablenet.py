@@ -3,8 +3,7 @@
 import math
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from cda import Batch, Config, Losses, Model
 
@@ -78,13 +77,9 @@ class Method(BaseMethod):
         e = torch.cat(self.encode_sources(s1, s2))
         y = torch.cat([s1["y"], s2["y"]])
         v = self.fit_sample_weights(e.detach())
-        sample_losses = sum(
-            F.cross_entropy(
-                adapter.content(e), y, reduction="none", label_smoothing=self.config.smoothing
-            )
-            for adapter in (self.model.adapter1, self.model.adapter2)
-        )
-        l_ce = (v.softmax(0) * sample_losses).sum()
+        criterion = nn.CrossEntropyLoss(reduction="none", label_smoothing=self.config.smoothing)
+        adapters = self.model.adapter1, self.model.adapter2
+        l_ce = (v.softmax(0) * sum(criterion(adapter.content(e), y) for adapter in adapters)).sum()
         self.descend(l_ce / 2)  # L_ce sums two classifiers
 
         row_count = min(len(e), len(self.features))

@@ -25,27 +25,20 @@ from torch import Tensor
 
 from cda import Batch, Config, Losses, Model
 
-from .. import BaseMethod, LossWeight
+from .. import BaselineMethod, LossWeight
 from .curve import Curve, orient_positions, project_on_principal_axis
-from .migrations import migrate_state
-from .plotting import plot_curve
 
 
-class Method(BaseMethod):
+class Method(BaselineMethod):
     """Collects the first batches, estimates the curve from them, and then trains along it.
 
-    Args:
-        model: the network to train.
-        config: the shared settings.
-        probe_domains: the number of probe domains.
-        own_loss: the weight of the pseudo-label loss L_t, on vectors.
-        warps: whether to fit a curve to images.
-        reach: the extrapolation range beyond each end, as a multiple of the curve's length.
-        places: the attribute values of S1, S2 and each probe, or None if they are unknown.
+    `own_loss` weights the pseudo-label loss L_t, on vectors. `places` holds the attribute values of
+    S1, S2 and each of the `probe_domains` probes, or is None if they are unknown.
     """
 
+    descents = 2  # CDA's default weight decay, which the constructor doubles
     replayable = True
-    probe_fields = ("x", "domain")
+    probe_fields = ("x", "domain")  # type: ignore[assignment]
     mixes_probes = True
     drift: Tensor  # (D,): each domain's mean input, projected on the means' first principal axis
 
@@ -75,12 +68,7 @@ class Method(BaseMethod):
         self.collection_steps = self.compute_collection_end(0)
         # On vectors: rows "x", their soft labels "q", the domain "order" and the gate's "decision".
         self.pseudo_labels: dict[str, Any] = {}
-        self.register_load_state_dict_pre_hook(migrate_state)
-
-    @staticmethod
-    def fixed(config: Config) -> dict[str, Any]:
-        """Zero the unused gradient reversal coefficients, so that they do not identify a run."""
-        return {"shrink": 0.0, "pull": 0.0}
+        self.register_load_state_dict_pre_hook(Method.migrate_state)
 
     def set_pseudo_labels(self, entries: dict[str, Any]) -> None:
         """Store a copy of the dict `entries`, with its tensors on the training device."""
@@ -115,18 +103,13 @@ class Method(BaseMethod):
         elif self.pseudo_labels:
             return self.train_on_pseudo_labels(s1, s2, len(t["x"]))
         elif s1["x"].ndim == 4 and self.curve.transforms:
-            s1 = self.make_augmented_views(s1, 0)
-            s2 = self.make_augmented_views(s2, 1)
-        e_s1, e_s2 = self.encode_sources(s1, s2)
-        l_ce = self.cross_entropy(e_s1, s1["y"], e_s2, s2["y"])
-        self.descend(l_ce)
-        return {"L_ce": l_ce.detach()}
+            s1, s2 = self.make_augmented_views(s1, 0), self.make_augmented_views(s2, 1)
+        return super().update(s1, s2, t)
 
     def train_on_pseudo_labels(self, s1: Batch, s2: Batch, row_count: int) -> Losses:
         """Minimise L_ce on the sources, plus L_t on `row_count` random pseudo-labelled rows."""
         row_indices = torch.randint(len(self.pseudo_labels["x"]), (row_count,), device=self.device)
-        x = self.pseudo_labels["x"][row_indices]
-        q = self.pseudo_labels["q"][row_indices]
+        x, q = self.pseudo_labels["x"][row_indices], self.pseudo_labels["q"][row_indices]
         e = self.model.encode(torch.cat([s1["x"], s2["x"], x]))
         e_s1, e_s2, e_t = e.split([len(s1["x"]), len(s2["x"]), row_count])
         l_ce = self.cross_entropy(e_s1, s1["y"], e_s2, s2["y"])
@@ -145,16 +128,12 @@ class Method(BaseMethod):
     def collect_samples(self, s1: Batch, s2: Batch, t: Batch) -> None:
         """Append the batches to `sample_buffer` on the CPU, with large images downsampled."""
         x = torch.cat([s1["x"], s2["x"], t["x"]]).to("cpu", torch.float32)
-        if x.ndim == 4:
-            downsampling_factor = max(x.shape[2:]) // 32
-            if downsampling_factor > 1:
-                x = F.avg_pool2d(x, downsampling_factor, ceil_mode=True)
+        if x.ndim == 4 and (downsampling_factor := max(x.shape[2:]) // 32) > 1:
+            x = F.avg_pool2d(x, downsampling_factor, ceil_mode=True)
 
         probe_indices = t["domain"]
-        domains = torch.cat(
-            [torch.zeros_like(s1["y"]), torch.ones_like(s2["y"]), probe_indices + 2]
-        )
-        domains = domains.cpu()
+        source_indices = torch.zeros_like(s1["y"]), torch.ones_like(s2["y"])
+        domains = torch.cat([*source_indices, probe_indices + 2]).cpu()
         domain_count = len(self.drift)
         if domains.is_floating_point() or probe_indices.min() < 0 or domains.max() >= domain_count:
             raise ValueError(
@@ -170,20 +149,16 @@ class Method(BaseMethod):
         self.sample_buffer = []
         is_finite = bool(x.sum(dtype=torch.double).isfinite())
         if x.ndim == 2 and has_float_inputs and is_finite:
-            self.label_collected_rows(x, source_y, domains)
+            from ..tabular import label_rows  # a run on images never imports the learner
+
+            values = self.curve.places.cpu() if self.curve.has_attribute_values else None
+            self.set_pseudo_labels(label_rows(x, source_y, domains, values, self.model.classes))
 
         domain_inputs = [x[domains == d] for d in range(len(self.drift))]
         means = torch.stack([inputs.mean(0).flatten() for inputs in domain_inputs])
         positions = project_on_principal_axis((means - means[0]).nan_to_num())
         self.drift.copy_(orient_positions(positions))
         self.curve.fit(domain_inputs if self.fits_curve and x.ndim == 4 and is_finite else [])
-
-    def label_collected_rows(self, x: Tensor, source_y: Tensor, domains: Tensor) -> None:
-        """Set `pseudo_labels` from collected rows (N, D), of which the sources' have `source_y`."""
-        from ..tabular import label_rows  # a run on images never imports the learner
-
-        values = self.curve.places.cpu() if self.curve.has_attribute_values else None
-        self.set_pseudo_labels(label_rows(x, source_y, domains, values, self.model.classes))
 
     def order(self) -> list[int]:
         """Return the domain indices in curve order, where 0 is S1, 1 is S2, and 2 is probe 0."""
@@ -195,10 +170,7 @@ class Method(BaseMethod):
         return self_training_order + [d for d in curve_order if d not in self_training_order]
 
     def findings(self, names: Sequence[str]) -> dict[str, Any]:
-        """Return the result's "curve" and, if it was estimated, the "order" of the domains.
-
-        `names` holds the names of S1, S2 and each probe.
-        """
+        """Return the result's "curve" and, if it was estimated, the "order" of the domains."""
         entries: dict[str, Any] = {}
         if self.pseudo_labels:
             entries["curve"] = self.pseudo_labels["decision"]
@@ -209,10 +181,10 @@ class Method(BaseMethod):
         return entries
 
     def draw(self, x: Tensor, names: Sequence[str]) -> dict[str, Any]:
-        """Return the figure of the fitted curve by file name. `plot_curve` has the arguments."""
+        """Return the figure of the fitted curve by file name. `Curve.plot` has the arguments."""
         if self.step < self.collection_steps or x.ndim != 4:
             return {}
-        return {"curve.png": plot_curve(self.curve, x, names, self.order())}
+        return {"curve.png": self.curve.plot(x, names, self.order())}
 
     def get_extra_state(self) -> dict[str, Any]:
         """A finished trainer's state holds none of the rows that it pseudo-labelled."""
@@ -228,3 +200,21 @@ class Method(BaseMethod):
         self.sample_buffer = list(state["seen"])
         self.collection_steps = state["survey_steps"]
         self.set_pseudo_labels(state["lesson"])
+
+    def migrate_state(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Upgrade a `state` of format 3 or earlier in place, as a `load_state_dict` pre-hook."""
+        extra_state = state[f"{prefix}_extra_state"]
+        pseudo_labels = extra_state.get("lesson", {})
+        if "kept" in pseudo_labels:  # whether self-training was accepted
+            pseudo_labels["decision"] = "a relay" if pseudo_labels["kept"] else "none"
+        if f"{prefix}curve.direction" not in state:
+            return
+        # Of an affine curve only the estimated positions are kept. Further training fits a new one.
+        obsolete = tuple(prefix + name for name in ("teacher.", "queue", "confidence", "curve."))
+        removed = {key: state.pop(key) for key in list(state) if key.startswith(obsolete)}
+        state |= self.curve.state_dict(prefix=f"{prefix}curve.")
+        if not self.curve.has_attribute_values:
+            state[f"{prefix}curve.places"] = removed[f"{prefix}curve.places"]
+        collection_end = self.compute_collection_end(extra_state["step"])
+        new_collection = {"seen": [], "survey_steps": collection_end, "lesson": {}}
+        state[f"{prefix}_extra_state"] = extra_state | new_collection

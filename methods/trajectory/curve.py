@@ -8,6 +8,7 @@ Shapes: images are (N, C, H, W). D counts domains, in the order S1, S2 and then 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from . import flow, photometric
 TRANSFORM_COLUMNS = {"warp": [0], "blur": [1], "noise": [2], "lighting": [3, 4, 5, 6, 7, 8]}
 TIME_STEP_COUNT = 128  # the flow is tabulated for this many time steps in each direction
 GRID_SIZE = 32  # the height and width of each tabulated sampling grid
+MAX_DOMAIN_COLUMNS = 16  # of the figure
 
 
 def project_on_principal_axis(rows: Tensor) -> Tensor:
@@ -39,11 +41,8 @@ def orient_positions(positions: Tensor) -> Tensor:
 class Curve(nn.Module):
     """A point for each domain, connected in the order of the domains' positions.
 
-    Args:
-        domain_count: D.
-        reach: the extrapolation range beyond each end, as a multiple of the curve's length.
-        places: each domain's attribute value, which becomes its position. If it is None or
-            constant, `fit` estimates the positions.
+    The positions are the attribute values `places`. If it is None or constant, `fit` estimates
+    them. `reach` is the extrapolation range beyond each end, as a multiple of the curve's length.
     """
 
     points: Tensor  # (D, 9)
@@ -55,8 +54,7 @@ class Curve(nn.Module):
         self, domain_count: int, reach: float, places: Sequence[float] | None = None
     ) -> None:
         super().__init__()
-        if places is None:
-            places = [0] * domain_count
+        places = [0] * domain_count if places is None else places
         attribute_values = torch.as_tensor(places, dtype=torch.float64)
         if attribute_values.shape != (domain_count,) or not attribute_values.isfinite().all():
             raise ValueError(
@@ -109,15 +107,10 @@ class Curve(nn.Module):
         They are sorted by position and then by pixel sum, so their indices do not affect the fit.
         """
         domain_count = len(domain_images)
-        if self.has_attribute_values:
-            positions = self.places.tolist()
-            group_size = math.ceil(domain_count / 18)
-        else:
-            positions = [0] * domain_count
-            group_size = 1
-        probes = sorted(
-            range(2, domain_count), key=lambda d: (positions[d], domain_images[d].sum().item())
-        )
+        positions = self.places.tolist() if self.has_attribute_values else [0] * domain_count
+        group_size = math.ceil(domain_count / 18) if self.has_attribute_values else 1
+        sort_keys = [(positions[d], x.sum().item()) for d, x in enumerate(domain_images)]
+        probes = sorted(range(2, domain_count), key=sort_keys.__getitem__)
         groups = (probes[i : i + group_size] for i in range(0, len(probes), group_size))
         return [group for group in groups if sum(len(domain_images[d]) for d in group) >= 4]
 
@@ -201,6 +194,35 @@ class Curve(nn.Module):
         # Half are only warped: blurring every image would lower the accuracy on sharp ones.
         end[::2, 1:] = start[::2, 1:]
         return self.transform_images(x, start, end)
+
+    def plot(self, x: Tensor, names: Sequence[str], order: list[int]) -> Any:
+        """Return a matplotlib figure with a row for each of the images `x`, which are of S1.
+
+        Its columns are the points of the domains in `order`, and one beyond each end of the curve.
+        """
+        from matplotlib.figure import Figure  # lazily, so that training needs only torch
+        from torchvision.utils import make_grid
+
+        order = order[:: math.ceil(len(order) / MAX_DOMAIN_COLUMNS)]
+        x = x.to(self.points)
+        margin = min(self.extrapolation_range, 0.25)
+        first_point, last_point = self.interpolate_points(x.new_tensor([-margin, 1 + margin]))
+        points = torch.stack([first_point, *self.points[order], last_point])
+        with torch.random.fork_rng([]):
+            ends = points[:, None].expand(-1, len(x), -1)
+            columns = [self.transform_images(x, torch.zeros_like(end), end) for end in ends]
+        images = torch.stack(columns, 1).cpu().flatten(0, 1).clamp(0, 1)
+        image_grid = make_grid(images, len(columns), padding=1, pad_value=1)
+
+        figure = Figure((0.6 * len(columns) + 0.3, 0.6 * len(x) + 1.2), layout="constrained")
+        figure.suptitle("source images, carried along the curve" if self.transforms else "no curve")
+        axes = figure.subplots()
+        axes.imshow(image_grid.permute(1, 2, 0).numpy())
+        column_centres = [(x.shape[-1] + 1) * (i + 0.5) for i in range(len(columns))]
+        labels = [f"{names[d]} (source)" if d < 2 else names[d] for d in order]
+        axes.set_xticks(column_centres, ["beyond", *labels, "beyond"], rotation=45, ha="right")
+        axes.set(yticks=[], frame_on=False)
+        return figure
 
     def get_extra_state(self) -> dict[str, bool]:
         state = {name: name in self.transforms for name in TRANSFORM_COLUMNS}

@@ -181,11 +181,8 @@ def optimize_flow(
 ) -> Flow:
     """Refine the field and the times with Adam. The returned field has unit speed.
 
-    Args:
-        flow: the initial field, and an initial time for each of `domain_rows`.
-        source_prototypes: those of S1 and optionally, if `domain_rows[0]` is S2, those of S2.
-        domain_rows: the domains to fit.
-        step_count: the number of steps over which the learning rate decays to zero.
+    `flow` has an initial time for each of `domain_rows`. `source_prototypes` are those of S1 and
+    optionally, if `domain_rows[0]` is S2, of S2. The learning rate is zero after `step_count`.
     """
     matrix = torch.zeros(2, 3)
     time_offsets = torch.zeros_like(flow.times)
@@ -279,14 +276,10 @@ def select_padding_mode(flow: Flow, source_x: Tensor, target_xs: Sequence[Tensor
 
 
 def estimate_flow(source_x: Tensor, target_xs: Sequence[Tensor]) -> Flow:
-    """Return the flow from S1 to each target. If it fails validation, every time is zero.
+    """Return the flow from the shuffled images of S1 to those of S2 and of each probe.
 
-    Some spurious warp always lowers the cost slightly. On held-out images, the flow must therefore
-    lower it by 0.01, and by a quarter of the difference between the targets' cost and that of S1.
-
-    Args:
-        source_x: the shuffled images of S1.
-        target_xs: the shuffled images of S2, and then of each probe.
+    Some spurious warp always lowers the cost slightly. Every time is therefore zero unless the flow
+    lowers the held-out cost by 0.01, and by a quarter of the targets' excess over the cost of S1.
     """
     scale = min(1, 24 / max(source_x.shape[2:]))
     size = [math.ceil(length * scale) for length in source_x.shape[2:]]

@@ -44,14 +44,10 @@ def blur_images(x: Tensor, blur: Tensor) -> Tensor:
 
 
 def estimate_parameters(x: Tensor, source_x: Tensor) -> Tensor:
-    """Return the parameters (8,) of the transform from `source_x` to `x`.
+    """Return the parameters (8,) of the transform to `x` from S1's already warped `source_x`.
 
     A parameter is zero unless its statistic differs between the two by more than its standard
     deviation over `source_x`.
-
-    Args:
-        x: the images of one domain.
-        source_x: images of source 1, already warped to that domain.
     """
     squared_frequencies = compute_squared_frequencies(x)
     is_high_frequency = squared_frequencies > (x.shape[2] / 3) ** 2

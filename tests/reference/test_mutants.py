@@ -92,28 +92,31 @@ LOSS_TERMS = [  # a method, the source text before a loss term, and that term
     ("mcc", "+ ", "self.loss_weight * l_mcc"),
     ("stablenet", "loss = ", "self.loss_weight"),
     ("stablenet", "loss + ", "v.softmax(0).square().sum()"),
-    ("trajectory", "descend(", "l_ce"),
     ("v1", "l_p + ", "compute_discriminator_loss"),
-    ("v1", "l_gp + ", "compute_continuity_loss"),
+    ("v1", "l_gp + ", "cda.compute_continuity_loss"),
     ("v1", "return ", "compute_discriminator_loss"),
     ("v2", "descend(", "self.pending_losses.pop()"),
     ("v2", "+ ", "self.pending_losses.pop()"),
     ("v2", "reverse(e, ", "self.pull_coefficient"),
 ]
+MODULE_BY_METHOD = {
+    "v1": "ablations",
+    "v2": "ablations",
+    "oracle": "controls",
+    "source-only": "controls",
+}
 
 
 @pytest.mark.parametrize("factor", [-1, 0])
 @pytest.mark.parametrize(("method", "prefix", "term"), LOSS_TERMS)
 def test_negated_or_dropped_loss_is_detected(method, prefix, term, factor, monkeypatch):
-    stem = "ablations" if method in ("v1", "v2") else method.replace("-", "_")
-    if (REPOSITORY / "methods" / stem).is_dir():
-        stem += "/__init__"
+    stem = MODULE_BY_METHOD.get(method, method)
     source = (REPOSITORY / "methods" / f"{stem}.py").read_text("utf-8")
     if method == "source-only":  # its class is in cda.py
         source = f"from cda import *\n{inspect.getsource(cda.SourceOnly)}\nMethod = SourceOnly"
     assert source.count(prefix + term) == 1
     mutated = source.replace(prefix + term, f"{prefix}{factor} * {term}")
-    module = load_module(f"methods.{stem.replace('/', '.')}", mutated, monkeypatch)
+    module = load_module(f"methods.{stem}", mutated, monkeypatch)
     monkeypatch.setitem(
         registry.discover_methods(), method, vars(module).get("Method") or module.METHODS[method]
     )
