@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, TensorDataset
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # a checkout has cda.py there
 import cda
@@ -42,22 +42,14 @@ def draw_shape(label: int) -> Tensor:
     return (disc, ring, square, cross)[label].float()[None]
 
 
-class NoisyShapes(Dataset[tuple[Tensor, int]]):
-    """Pairs of an image and its label: `sample_count` for each of `noise_levels`."""
-
-    def __init__(self, *noise_levels: float, sample_count: int = 500) -> None:
-        self.samples = []
-        for noise_level in noise_levels:
-            for index in range(sample_count):
-                label = index % CLASS_COUNT
-                image = draw_shape(label)
-                self.samples.append((image + noise_level * torch.randn_like(image), label))
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.samples[index]
+def make_dataset(*noise_levels: float) -> TensorDataset:
+    """Return 500 pairs of an image and its label for each of `noise_levels`."""
+    labels = torch.arange(500 * len(noise_levels)) % CLASS_COUNT
+    images = [
+        draw_shape(label) + noise_levels[index // 500] * torch.randn(1, IMAGE_SIZE, IMAGE_SIZE)
+        for index, label in enumerate(labels.tolist())
+    ]
+    return TensorDataset(torch.stack(images), labels)
 
 
 def build_cnn() -> nn.Module:
@@ -79,18 +71,17 @@ def build_cnn() -> nn.Module:
 def train_and_score(method: type[cda.Trainer], config: cda.Config, seed: int) -> float:
     """Return the test accuracy in percent. One `seed` gives every method the same data."""
     torch.manual_seed(seed)
-    source1 = DataLoader(NoisyShapes(SOURCE_NOISE[0]), batch_size=32, shuffle=True)
-    source2 = DataLoader(NoisyShapes(SOURCE_NOISE[1]), batch_size=32, shuffle=True)
+    source1 = DataLoader(make_dataset(SOURCE_NOISE[0]), batch_size=32, shuffle=True)
+    source2 = DataLoader(make_dataset(SOURCE_NOISE[1]), batch_size=32, shuffle=True)
     # `fit` reads only the images of the probes, so your Dataset may return an image alone.
-    probes = DataLoader(NoisyShapes(*PROBE_NOISE), batch_size=64, shuffle=True)
-    test_set = NoisyShapes(*TEST_NOISE)
+    probes = DataLoader(make_dataset(*PROBE_NOISE), batch_size=64, shuffle=True)
+    test_set = make_dataset(*TEST_NOISE)
 
     model = cda.Model(build_cnn(), features=FEATURE_COUNT, classes=CLASS_COUNT)
     cda.fit(method(model, config), source1, source2, probes)
 
     predictions = cda.predict(model, test_set).argmax(1)  # in the order of the Dataset
-    labels = torch.tensor([label for _, label in test_set.samples])
-    return 100 * (predictions == labels).float().mean().item()
+    return 100 * (predictions == test_set.tensors[1]).float().mean().item()
 
 
 def main() -> None:

@@ -9,7 +9,6 @@ labelled source domains and three unlabelled target domains, the probes. Testing
 import argparse
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -23,8 +22,10 @@ import cda
 SOURCE_ANGLES = (0, 10)  # degrees
 PROBE_ANGLES = (20, 35, 50)
 TEST_ANGLES = (30, 40, 45)
-TEST_SEED = 1000
 CONFIG = cda.Config(steps=300, device="cpu")
+
+History = list[dict[str, float]]  # the losses of one run, at each step
+Run = tuple[cda.Model, History]
 
 
 def make_moons(*angles: float, sample_count: int = 500) -> tuple[Tensor, Tensor]:
@@ -39,23 +40,19 @@ def make_moons(*angles: float, sample_count: int = 500) -> tuple[Tensor, Tensor]
 
 def make_test_set() -> tuple[Tensor, Tensor]:
     """Return points and labels at `TEST_ANGLES`, which are the same for every training seed."""
-    torch.manual_seed(TEST_SEED)
+    torch.manual_seed(1000)
     return make_moons(*TEST_ANGLES, sample_count=1000)
 
 
-def train_model(
-    method: type[cda.Trainer],
-    config: cda.Config,
-    seed: int,
-    report: Callable[[dict[str, float]], None] | None = None,
-) -> cda.Model:
+def train_model(method: type[cda.Trainer], config: cda.Config, seed: int) -> Run:
     """Train with `method`. One `seed` gives every method the same data and initial weights."""
     torch.manual_seed(seed)
     source1, source2 = (make_moons(angle) for angle in SOURCE_ANGLES)
     probes, _ = make_moons(*PROBE_ANGLES)  # the labels are discarded
     encoder = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
     model = cda.Model(encoder, features=32, classes=2)
-    return cda.fit(method(model, config), source1, source2, probes, report)
+    history: History = []
+    return cda.fit(method(model, config), source1, source2, probes, history.append), history
 
 
 def compute_accuracy(model: cda.Model, x: Tensor, y: Tensor) -> float:
@@ -90,10 +87,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default="two_moons.png", help="path of the figure")
     arguments = parser.parse_args()
 
-    models = {
-        "source-only": train_model(cda.SourceOnly, CONFIG, arguments.seed),
-        "CDA": train_model(cda.CDA, CONFIG, arguments.seed),
-    }
+    methods = {"source-only": cda.SourceOnly, "CDA": cda.CDA}
+    models = {name: train_model(methods[name], CONFIG, arguments.seed)[0] for name in methods}
     x_test, y_test = make_test_set()
     print(f"Accuracy on synthetic moons at the unseen angles {TEST_ANGLES}:")
     for name, model in models.items():

@@ -13,9 +13,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from two_moons import CONFIG, cda, compute_accuracy, make_test_set, train_model
-
-History = list[dict[str, float]]  # the losses of one run, at each step
+from two_moons import CONFIG, History, cda, compute_accuracy, make_test_set, train_model
 
 LOSS_TITLES = {
     "L_ce": "$L_{ce}$: classification",
@@ -54,16 +52,16 @@ def format_row(name: str, accuracies: Tensor, cda_accuracies: Tensor) -> str:
 
 
 def draw_losses(histories: dict[str, list[History]]) -> Figure:
-    """Draw one panel for each loss, with each variant's mean over the seeds."""
+    """Draw one panel for each loss, with three variants' means over the seeds."""
     figure = Figure(figsize=(9, 2.8), layout="constrained")
     for index, (loss_name, title) in enumerate(LOSS_TITLES.items(), start=1):
         axes = figure.add_subplot(1, len(LOSS_TITLES), index, title=title, xlabel="step")
-        for name, runs in histories.items():
-            values = torch.tensor([[losses[loss_name] for losses in run] for run in runs])
+        for name in "CDA", "CDA, no penalty", "CDA, no reversal":
+            values = torch.tensor([[step[loss_name] for step in run] for run in histories[name]])
             axes.plot(values.mean(0), linewidth=1, label=name)
         if loss_name in ("L_s", "L_p"):
             axes.axhline(CHANCE_LOSS, color="black", linestyle=":", linewidth=1)
-    figure.legend(handles=axes.lines, loc="outside lower center", ncols=len(histories))
+    figure.legend(handles=axes.lines, loc="outside lower center", ncols=len(axes.lines))
     return figure
 
 
@@ -76,24 +74,18 @@ def main() -> None:
     if len(arguments.seeds) < 2:
         parser.error(f"--seeds needs at least two values to measure spread; got {arguments.seeds}")
 
-    x_test, y_test = make_test_set()
+    test_set = make_test_set()
     accuracies: dict[str, Tensor] = {}
     histories: dict[str, list[History]] = {}
     print("| variant | accuracy (%) | worst seed (%) | minus CDA (points) | seeds below CDA |")
     print("| --- | --- | --- | --- | --- |")
     for name, (method, config) in list_variants(replace(CONFIG, steps=arguments.steps)).items():
-        histories[name] = []
-        seed_accuracies = []
-        for seed in arguments.seeds:
-            history: History = []
-            model = train_model(method, config, seed, report=history.append)
-            histories[name].append(history)
-            seed_accuracies.append(compute_accuracy(model, x_test, y_test))
-        accuracies[name] = torch.tensor(seed_accuracies)
+        runs = [train_model(method, config, seed) for seed in arguments.seeds]
+        histories[name] = [history for _, history in runs]
+        accuracies[name] = torch.tensor([compute_accuracy(model, *test_set) for model, _ in runs])
         print(format_row(name, accuracies[name], accuracies["CDA"]), flush=True)
 
-    drawn_names = "CDA", "CDA, no penalty", "CDA, no reversal"
-    draw_losses({name: histories[name] for name in drawn_names}).savefig(arguments.output)
+    draw_losses(histories).savefig(arguments.output)
     print(f"Wrote {arguments.output}")
 
 
