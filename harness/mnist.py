@@ -10,22 +10,10 @@ from . import data
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
 MD5 = {  # of each official file: gzipped, and uncompressed
-    "train-images-idx3-ubyte": (
-        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-        "6bbc9ace898e44ae57da46a324031adb",
-    ),
-    "train-labels-idx1-ubyte": (
-        "d53e105ee54ea40749a09fcbcd1e9432",
-        "a25bea736e30d166cdddb491f175f624",
-    ),
-    "t10k-images-idx3-ubyte": (
-        "9fb629c4189551a2d022fa330f9573f3",
-        "2646ac647ad5339dbf082846283269ea",
-    ),
-    "t10k-labels-idx1-ubyte": (
-        "ec29112dd5afa0611ce80d1b7f02629c",
-        "27ae3e4e09519cfbb04c329615203637",
-    ),
+    "train-images-idx3": ("f68b3c2dcbeaaa9fbdd348bbdeb94873", "6bbc9ace898e44ae57da46a324031adb"),
+    "train-labels-idx1": ("d53e105ee54ea40749a09fcbcd1e9432", "a25bea736e30d166cdddb491f175f624"),
+    "t10k-images-idx3": ("9fb629c4189551a2d022fa330f9573f3", "2646ac647ad5339dbf082846283269ea"),
+    "t10k-labels-idx1": ("ec29112dd5afa0611ce80d1b7f02629c", "27ae3e4e09519cfbb04c329615203637"),
 }
 
 
@@ -38,17 +26,14 @@ def load_mnist_gradual(config: data.DataConfig) -> data.Task:
     (x, y), is_official = read_mnist(config.data_directory, "train")
     generator = torch.Generator().manual_seed(config.seed)
     order = torch.randperm(len(x), generator=generator)
-    *train_subsets, test_subset, validation_subset = order[:51_000].split([5000] + 23 * [2000])
-    subsets = [*train_subsets, validation_subset if config.validate else test_subset]
+    *subsets, test_subset, validation_subset = order[:51_000].split([5000] + 23 * [2000])
+    subsets.append(validation_subset if config.validate else test_subset)
     angle_ranges = pairwise([0, *torch.linspace(5, 55, 22).tolist(), 60])
-    *train_domains, test_domain = (
+    domains = [
         make_rotation_domain(x[indices], y[indices], low, high, generator)
         for indices, (low, high) in zip(subsets, angle_ranges, strict=True)
-    )
-    fingerprint = data.compute_fingerprint(x, y)
-    return build_mnist_task(
-        train_domains, [test_domain], fingerprint, data.describe_origin(is_official)
-    )
+    ]
+    return build_task(domains[:-1], domains[-1:], [x, y], is_official)
 
 
 def load_mnist_bands(config: data.DataConfig) -> data.Task:
@@ -60,19 +45,15 @@ def load_mnist_bands(config: data.DataConfig) -> data.Task:
     """
     (x, y), is_official = read_mnist(config.data_directory, "train")
     if config.validate:
-        test, test_is_official = (x[-5000:], y[-5000:]), is_official
-        x, y = x[:-5000], y[:-5000]
+        (x, y), test = (x[:-5000], y[:-5000]), (x[-5000:], y[-5000:])
     else:
         test, test_is_official = read_mnist(config.data_directory, "test")
+        is_official &= test_is_official
     generator = torch.Generator().manual_seed(config.seed)
-    angle_ranges = list(pairwise(range(0, 361, 45)))
-    train_domains = [make_rotation_domain(x, y, low, high, generator) for low, high in angle_ranges]
-    test_domains = [
-        make_rotation_domain(*test, low, high, generator) for low, high in angle_ranges[1:]
-    ]
-    fingerprint = data.compute_fingerprint(x, y, *test)
-    origin = data.describe_origin(is_official, test_is_official)
-    return build_mnist_task(train_domains, test_domains, fingerprint, origin)
+    bands = list(pairwise(range(0, 361, 45)))
+    train_domains = [make_rotation_domain(x, y, low, high, generator) for low, high in bands]
+    test_domains = [make_rotation_domain(*test, low, high, generator) for low, high in bands[1:]]
+    return build_task(train_domains, test_domains, [x, y, *test], is_official)
 
 
 def make_rotation_domain(
@@ -87,32 +68,31 @@ def make_rotation_domain(
     return data.Domain(f"{low:.3g}..{high:.3g}", (low + high) / 2, rotated, y)
 
 
-def build_mnist_task(
-    train_domains: list[data.Domain], test_domains: list[data.Domain], fingerprint: str, origin: str
+def build_task(
+    train: list[data.Domain], test: list[data.Domain], tensors: list[Tensor], is_official: bool
 ) -> data.Task:
-    """Build a task whose source is the first of `train_domains`; the others are probes."""
+    """The first of `train` is the source, and the others are probes. `tensors` are hashed."""
     return data.Task(
         classes=tuple("0123456789"),
-        sources=train_domains[:1],
-        probes=train_domains[1:],
-        test_domains=test_domains,
-        target_names=[domain.name for domain in test_domains],
+        sources=train[:1],
+        probes=train[1:],
+        test_domains=test,
+        target_names=[domain.name for domain in test],
         attribute=data.ROTATION,
-        fingerprint=fingerprint,
-        origin=origin,
+        fingerprint=data.compute_fingerprint(*tensors),
+        origin=data.describe_origin(is_official),
     )
 
 
 def read_mnist(root: Path, part: str) -> tuple[data.LabelledImages, bool]:
     """Read `part`, "train" or "test", and return whether its uncompressed files are official."""
     stem = {"train": "train", "test": "t10k"}[part]
-    paths = {
-        name: data.ensure_file(root, f"MNIST/raw/{name}.gz", [f"{URL}/{name}.gz"], MD5[name][0])
-        for name in (f"{stem}-images-idx3-ubyte", f"{stem}-labels-idx1-ubyte")
-    }
-    is_official = all(data.compute_checksum(data.read_file(paths[n])) == MD5[n][1] for n in paths)
-    image_path, label_path = paths.values()
-    return data.read_idx_files(image_path, label_path, class_count=10), is_official
+    paths, is_official = [], True
+    for key in f"{stem}-images-idx3", f"{stem}-labels-idx1":
+        name, (download_md5, md5) = f"{key}-ubyte.gz", MD5[key]
+        paths.append(data.ensure_file(root, f"MNIST/raw/{name}", [f"{URL}/{name}"], download_md5))
+        is_official &= data.compute_checksum(data.read_file(paths[-1])) == md5
+    return data.read_idx_files(paths[0], paths[1], class_count=10), is_official
 
 
 LOADERS = {"mnist-gradual": load_mnist_gradual, "mnist-bands": load_mnist_bands}

@@ -4,7 +4,6 @@ import io
 import re
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -32,16 +31,11 @@ COVERTYPE_MD5 = "71df19898bd3e11db15ae0faf4159f2c"  # of the uncompressed conten
 GASES = "ethanol", "ethylene", "ammonia", "acetaldehyde", "acetone", "toluene"
 
 
-def ensure_file(root: Path, name: str) -> Path:
-    """Return the path of `name` in `root/drift` or `root`, downloading it if it is missing."""
-    url_path, sha256 = FILES[name]
-    return data.ensure_file(root, f"drift/{name}", [HOST + url_path], sha256)
-
-
 def load_gas(settings: Settings) -> Task | Dataset:
     """Load Vergara et al., 2012: 16 sensors of 8 features each, in ten batches over three years."""
-    path = ensure_file(settings.data_directory, "gas.zip")
-    is_official = data.compute_checksum(path.read_bytes(), "sha256") == FILES["gas.zip"][1]
+    url_path, sha256 = FILES["gas.zip"]
+    path = data.ensure_file(settings.data_directory, "drift/gas.zip", [HOST + url_path], sha256)
+    is_official = data.compute_checksum(path.read_bytes(), "sha256") == sha256
     frames = {}
     with reading.wrap_errors(path), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
@@ -63,7 +57,9 @@ def load_covertype(settings: Settings) -> Task | Dataset:
     The rows of two classes are sorted by distance to water. The first 50,000 are labelled, the
     next 400,000 are probes and the rest are evaluated.
     """
-    path = ensure_file(settings.data_directory, "covtype.data.gz")
+    name = "covtype.data.gz"
+    url_path, sha256 = FILES[name]
+    path = data.ensure_file(settings.data_directory, f"drift/{name}", [HOST + url_path], sha256)
     with reading.wrap_errors(path):
         raw = data.read_file(path)
         names = [*(f"c{index}" for index in range(54)), "cover"]

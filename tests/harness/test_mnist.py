@@ -38,7 +38,9 @@ def test_mnist_downloads_once_and_verifies_checksums(server, monkeypatch):
     for path in paths:
         uncompressed_md5 = hashlib.md5(gzip.decompress(path.read_bytes())).hexdigest()
         monkeypatch.setitem(
-            mnist.MD5, path.stem, (hashlib.md5(path.read_bytes()).hexdigest(), uncompressed_md5)
+            mnist.MD5,
+            path.name.removesuffix("-ubyte.gz"),
+            (hashlib.md5(path.read_bytes()).hexdigest(), uncompressed_md5),
         )
     server.requests.clear()
     assert all(mnist.read_mnist(Path("datasets"), "test")[1] for _ in range(2))
