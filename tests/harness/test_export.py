@@ -60,6 +60,7 @@ def test_exported_table_model_accepts_raw_rows(run_command, run_failing_command,
     assert Path("m.pt2").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_exported_regressor_gives_values_in_target_unit(run_command):
     X = make_sensor_frame()[0][["date", "temp", "flow"]]
     y = (1e6 + 50 * X.temp).where((X.index < 200) | (X.index % 5 == 0))
@@ -83,7 +84,10 @@ def test_onnx_export_without_package_names_what_to_install(
     assert "pip install onnx onnxscript onnxruntime" in error
 
 
-@pytest.mark.parametrize("encoder", ["cnn", "timm:test_resnet --size 32 --weights w.pth"])
+@pytest.mark.parametrize(
+    "encoder",
+    ["cnn", pytest.param("timm:test_resnet --size 32 --weights w.pth", marks=pytest.mark.slow)],
+)
 def test_exported_image_model_accepts_any_size(run_command, image_directory, encoder):
     save_timm_weights("test_resnet")
     run_command(f"{IMAGE_FLAGS} --encoder {encoder} --steps 30 --out run")
@@ -140,6 +144,7 @@ def train_and_export(run_command, kind, device):
     return torch.export.load("m.pt2").module(), rows if kind == "table" else pixels / 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EXPORT_FLAGS)
 def test_exported_module_runs_on_meta_device(run_command, table_file, image_directory, kind):
     module, x = train_and_export(run_command, kind, "cpu")

@@ -70,7 +70,13 @@ PHOTOMETRIC_TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", WARPS)
+def mark_slow_except(fast_name, names):
+    return [
+        pytest.param(name, marks=[] if name == fast_name else pytest.mark.slow) for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", mark_slow_except("rotation", WARPS))
 def test_curve_recovers_warp_and_order_from_unpaired_images(name):
     curve = fit_curve(make_shifted_domains(WARPS[name]))
     assert "warp" in curve.transforms
@@ -80,7 +86,7 @@ def test_curve_recovers_warp_and_order_from_unpaired_images(name):
     )
 
 
-@pytest.mark.parametrize("name", PHOTOMETRIC_TRANSFORMS)
+@pytest.mark.parametrize("name", mark_slow_except("blur", PHOTOMETRIC_TRANSFORMS))
 def test_curve_recovers_photometric_transform_without_warp(name):
     curve = fit_curve(make_shifted_domains(PHOTOMETRIC_TRANSFORMS[name]))
     assert name.partition(",")[0] in curve.transforms and "warp" not in curve.transforms
@@ -88,18 +94,21 @@ def test_curve_recovers_photometric_transform_without_warp(name):
     assert curve.places.argmax() == 2
 
 
+@pytest.mark.slow
 def test_curve_recovers_noise_variance():
     curve = fit_curve(make_shifted_domains(lambda x, u: x + 0.2 * u * torch.randn(x.shape)))
     assert "noise" in curve.transforms and "warp" not in curve.transforms
     assert 0.2**2 < curve.points[2, 2] < 2.5 * 0.2**2
 
 
+@pytest.mark.slow
 def test_curve_resolves_180_degree_direction_from_probes():
     for sign in -1, 1:
         curve = fit_curve(make_shifted_domains(warp_affine, [0, 180 * sign, 50 * sign, 110 * sign]))
         assert curve.places.argsort().tolist() == [0, 2, 3, 1]
 
 
+@pytest.mark.slow
 def test_warp_is_robust_to_class_imbalance():
     curve = fit_curve(
         make_shifted_domains(warp_affine, [0, 70, 30], TARGET_X[Y[len(SOURCE_X) :] < 3])
@@ -115,18 +124,22 @@ def test_curve_is_identity_without_shift(probe_count):
 
 
 @pytest.mark.parametrize(
-    "x", [TARGET_X[:3], TARGET_X[:0], 0 * TARGET_X[:40]], ids=["few", "none", "blank"]
+    "x",
+    [TARGET_X[:3], TARGET_X[:0], pytest.param(0 * TARGET_X[:40], marks=pytest.mark.slow)],
+    ids=["few", "none", "blank"],
 )
 def test_curve_has_no_warp_for_degenerate_probe(x):
     curve = fit_curve([*SOURCE_X.chunk(2), x])
     assert curve.points.isfinite().all() and "warp" not in curve.transforms
 
 
+@pytest.mark.slow
 def test_curve_has_no_warp_for_non_geometric_shift():
     curve = fit_curve(make_shifted_domains(lambda x, u: x.flip(3) * x if u else x))
     assert "warp" not in curve.transforms
 
 
+@pytest.mark.slow
 def test_curve_groups_small_probes_by_attribute_value():
     angles = [0, 0, *(120 * torch.rand(200, generator=torch.Generator().manual_seed(0))).tolist()]
     domains = list(map(warp_affine, [*SOURCE_X.chunk(2), *TARGET_X.tensor_split(200)], angles))
@@ -181,6 +194,7 @@ def make_rotated_data(probe_indices=(0, 1, 2), rows=slice(None)):
     return *sources, (probes[rows], domain[rows])
 
 
+@pytest.mark.slow
 def test_training_is_invariant_to_probe_and_row_order():
     first = make_trainer()
     cda.fit(first, *make_rotated_data())
@@ -193,7 +207,11 @@ def test_training_is_invariant_to_probe_and_row_order():
     assert_close(sorted_by_class.curve.places, first.curve.places, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("checkpoint_step", [2, 7], ids=["collecting", "augmenting"])
+@pytest.mark.parametrize(
+    "checkpoint_step",
+    [pytest.param(2, marks=pytest.mark.slow), 7],
+    ids=["collecting", "augmenting"],
+)
 def test_interrupted_training_resumes_exactly(checkpoint_step):
     uninterrupted = make_trainer()
     saved = io.BytesIO()
@@ -226,6 +244,7 @@ def test_affine_curve_state_is_migrated(step):
         assert "curve" in trainer.findings(range(4))
 
 
+@pytest.mark.slow
 def test_training_without_curve_equals_source_only():
     trajectory_trainer = make_trainer()
     config = cda.Config(device="cpu", steps=12, weight_decay=2 * cda.Config.weight_decay)
@@ -241,6 +260,7 @@ def test_training_without_curve_equals_source_only():
     assert trajectory_trainer.findings("abcde")["curve"].startswith("none")
 
 
+@pytest.mark.slow
 def test_sources_can_be_halves_of_one_domain():
     trainer = make_trainer()
     *_, probes = make_rotated_data()
@@ -283,6 +303,7 @@ def test_invalid_probe_index_is_rejected(domain):
         fit_on_vectors(torch.zeros(2, 8), domain)
 
 
+@pytest.mark.slow
 def test_run_beats_source_only_and_reports_curve(run_command):
     output = run_command("--method trajectory --split P3S4 --probes 2 --steps 200 --out run")
     assert load_result()["accuracy"] > 98 and load_result("run/source-only")["accuracy"] < 92

@@ -48,12 +48,14 @@ def assert_figure_written(path):
         assert image.convert("L").entropy() > 0.5  # a blank figure has 0
 
 
+@pytest.mark.slow
 def test_two_moons_writes_figure_and_beats_source_only(standalone_directory):
     accuracies = parse_accuracies(run_script(standalone_directory / "two_moons.py"))
     assert accuracies["CDA"] > accuracies["source-only"] > 75
     assert_figure_written("two_moons.png")
 
 
+@pytest.mark.slow
 def test_own_cnn_beats_source_only(standalone_directory):
     accuracies = parse_accuracies(run_script(standalone_directory / "own_cnn.py"))
     assert accuracies["source-only"] > 40  # chance is 25
