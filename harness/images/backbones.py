@@ -1,25 +1,24 @@
-"""A pretrained backbone as an encoder to fine-tune, or as a frozen feature extractor."""
+"""timm's pretrained models as backbones: their configs, their weights and their features."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from cda_toolkit.scaling import Scaler
-
-from .. import pretrained
+RESNET50 = "resnet50"  # the paper's encoder: torchvision's weights, on uncropped images
 
 
 class Backbone(nn.Module):
     """Images (N, 1 or 3, H, W) in [0, 1] -> features (N, feature_count).
 
-    Args:
-        encoder: `resnet50` or `timm:NAME`.
-        size: the side length that a timm model's input is resized to.
-        frozen: the number of ResNet stages to freeze, along with the stem.
-        weights: a file of weights; None for the published ones; "" for random ones.
+    `encoder` is `resnet50`, of which the stem and `frozen` stages can be frozen, or `timm:NAME`,
+    whose input is resized to `size`. `weights` is a file, None (published) or "" (random).
     """
 
     mean: Tensor
@@ -27,19 +26,9 @@ class Backbone(nn.Module):
 
     def __init__(self, encoder: str, size: int, frozen: int = 0, weights: str | None = "") -> None:
         super().__init__()
-        is_resnet50 = encoder == pretrained.RESNET50
-        self.size = None if is_resnet50 else size
-        config = pretrained.get_pretrained_config(encoder)
-        name = pretrained.get_model_name(encoder)
-        options: dict[str, Any] = {"num_classes": 0}
-        if config.fixed_input_size:
-            options["img_size"] = size
-        if weights:
-            self.net: Any = pretrained.load_network(name, Path(weights).expanduser(), options)
-        else:
-            if is_resnet50:  # use torchvision's URL, and so its cache
-                options["pretrained_cfg_overlay"] = {"hf_hub_id": None}
-            self.net = pretrained.create_network(name, weights is None, options)
+        self.size = None if encoder == RESNET50 else size
+        self.net: Any = create_network(encoder, size, weights)
+        config = get_pretrained_config(encoder)
         self.feature_count: Any = getattr(self.net, "head_hidden_size", self.net.num_features)
         self.register_buffer("mean", torch.tensor(config.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(config.std).view(-1, 1, 1))
@@ -67,14 +56,85 @@ class Backbone(nn.Module):
         return torch.cat([self(batch.to(self.mean.device) / 255).cpu() for batch in batches])
 
 
-class FrozenFeatureExtractor(nn.Module):
-    """Images (N, C, H, W) in [0, 1] -> standardised backbone features (N, output_count)."""
+def get_model_name(encoder: str) -> str:
+    return "resnet50.tv2_in1k" if encoder == RESNET50 else encoder.removeprefix("timm:")
 
-    def __init__(self, backbone: Backbone, scaler: Scaler) -> None:
-        super().__init__()
-        self.backbone = backbone.eval()
-        self.scaler = scaler
-        self.output_count = scaler.output_count
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.scaler(self.backbone(x))
+@cache
+def fetch_hub_config(repository: str) -> Any:
+    import timm
+
+    try:
+        return timm.models.PretrainedCfg(**timm.models.load_model_config_from_hf(repository)[0])
+    except Exception as error:  # the hub's client has its own exception classes
+        raise OSError(f"could not read a timm config.json from {repository} ({error})") from error
+
+
+def get_pretrained_config(encoder: str) -> Any:
+    """Return timm's pretrained config for `timm:NAME`: its input size, crop and normalisation."""
+    import timm
+
+    name = get_model_name(encoder)
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        return fetch_hub_config(name.partition(":")[2])
+    try:
+        config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # the model exists, but not with this tag
+        config = None
+    if not config:
+        similar_names = timm.list_models(f"{name.partition('.')[0][:8]}*", pretrained=True)[:8]
+        hint = f"; it has {', '.join(similar_names)}" if similar_names else ""
+        raise ValueError(f"timm has no model {name}{hint}")
+    return config
+
+
+def create_network(encoder: str, size: int, weights: str | None) -> nn.Module:
+    """Return timm's model without its classifier. `Backbone` describes the arguments.
+
+    A file is loaded as published weights are, converting key names and position embeddings.
+    """
+    import timm
+
+    name = get_model_name(encoder)
+    options: dict[str, Any] = {"num_classes": 0}
+    if get_pretrained_config(encoder).fixed_input_size:
+        options["img_size"] = size
+    if not weights:
+        if encoder == RESNET50:  # use torchvision's URL, and so its cache
+            options["pretrained_cfg_overlay"] = {"hf_hub_id": None}
+        try:
+            return timm.create_model(name, pretrained=weights is None, **options)
+        except (OSError, RuntimeError) as error:
+            hint = "download its weights manually, and pass the file with --weights"
+            raise OSError(f"could not download {name} ({error}); {hint}") from error
+
+    path = Path(weights).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no weights file {path}")
+    overlay = {"file": str(path), "source": None, "custom_load": path.suffix.lower() == ".npz"}
+    try:
+        with record_missing_keys() as missing_keys:
+            network = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
+    except Exception as error:  # unpickling an invalid file can raise any exception
+        raise ValueError(f"{path} is damaged, or not weights of {name} at this size") from error
+    if missing_keys:
+        raise ValueError(f"{path} is not weights of {name}: it lacks {min(missing_keys)}")
+    return network
+
+
+@contextmanager
+def record_missing_keys() -> Iterator[set[str]]:
+    """Collect the keys that `load_state_dict` misses in modules built inside this context.
+
+    timm's loader is not strict once the classifier is removed, and does not return them.
+    """
+    missing_keys: set[str] = set()
+
+    def record_keys(_: nn.Module, keys: Any) -> None:
+        missing_keys.update(keys.missing_keys)
+
+    def add_hook(parent: nn.Module, *_: object) -> None:
+        hooks.enter_context(parent.register_load_state_dict_post_hook(record_keys))
+
+    with ExitStack() as hooks, register_module_module_registration_hook(add_hook):
+        yield missing_keys

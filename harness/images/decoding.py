@@ -1,12 +1,11 @@
-"""Find image files, and decode them to a common size and channel count."""
+"""Decode image files to a common size and channel count."""
 
 import hashlib
 import io
-import os
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,51 +15,19 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from ..task import ImageSpec
+from ..task import MEMORY_LIMIT, ImageSpec
 
-UNSUPPORTED_EXTENSIONS = {
-    *(".heic", ".heif", ".jxl", ".dcm"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"),
-}
-IGNORED_NAMES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}  # in lower case
 MAX_PIXELS = 89_000_000
 
 T = TypeVar("T")
+ImageSource = str | Image.Image  # the path of a file, or a PIL image
 
 
-class ImageRecord(NamedTuple):
-    """An image file, with its domain and class."""
+def read_image(path: ImageSource, image_spec: ImageSpec) -> tuple[np.ndarray, int | None, bytes]:
+    """Decode and resize a file or a PIL image. Training, evaluation and prediction all use this.
 
-    path: str
-    domain: str
-    label: str | None  # the class name; None if the image is unlabelled
-    name: str  # no extension; the views of one image in several domains share `label` and `name`
-
-
-def walk_files(directory: Path) -> Iterator[tuple[str, ...]]:
-    """Yield the parts of each file's path relative to `directory`, recursively, sorted by name.
-
-    Hidden entries and `IGNORED_NAMES` are skipped.
+    Return uint8 pixels (size, size, channels), the maximum of a 16-bit file, and the file's bytes.
     """
-    with os.scandir(directory) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name.lower() in IGNORED_NAMES:
-            continue
-        if entry.is_dir():
-            yield from ((entry.name, *parts) for parts in walk_files(Path(entry)))
-        else:
-            yield (entry.name,)
-
-
-class DecodedImage(NamedTuple):
-    pixels: np.ndarray  # (size, size, channels) uint8: with EXIF orientation applied
-    peak: int | None  # the maximum pixel value of a 16-bit file; None for other files
-    file_digest: bytes
-
-
-def read_image(path: str | Image.Image, image_spec: ImageSpec) -> DecodedImage:
-    """Decode and resize a file or a PIL image. Training, evaluation and prediction all use this."""
     try:
         raw = Path(path).read_bytes() if isinstance(path, str) else b""
         with Image.open(io.BytesIO(raw)) if isinstance(path, str) else path.copy() as file:
@@ -77,7 +44,7 @@ def read_image(path: str | Image.Image, image_spec: ImageSpec) -> DecodedImage:
         raise ValueError(f"cannot read {path}: it is corrupt or not an image") from error
     except Exception as error:  # a decoder can raise any exception on malformed input
         raise ValueError(f"cannot read {path}: {error}") from error
-    return DecodedImage(np.atleast_3d(np.asarray(image)), peak, hashlib.sha256(raw).digest())
+    return np.atleast_3d(np.asarray(image)), peak, raw
 
 
 def reduce_jpeg_resolution(file: Image.Image, image_spec: ImageSpec) -> None:
@@ -180,7 +147,7 @@ def remove_transparency(image: Image.Image) -> Image.Image:
     return on_white
 
 
-def decode_image(path: str | Image.Image, image_spec: ImageSpec) -> np.ndarray:
+def decode_image(path: ImageSource, image_spec: ImageSpec) -> np.ndarray:
     """Return the pixels of a file or a PIL image, as uint8 (size, size, channels).
 
     Raise ValueError if the range of a 16-bit file does not match `image_spec.white`.
@@ -200,7 +167,7 @@ def decode_image(path: str | Image.Image, image_spec: ImageSpec) -> np.ndarray:
 class ImageFiles:
     """Lazily decoded images. Indexing returns a uint8 tensor (N, channels, size, size)."""
 
-    paths: Sequence[str | Image.Image]
+    paths: Sequence[ImageSource]
     image_spec: ImageSpec
 
     def __len__(self) -> int:
@@ -208,62 +175,52 @@ class ImageFiles:
 
     def __getitem__(self, index: Tensor) -> Tensor:
         paths = [self.paths[i] for i in index.tolist()]
-        pixels = np.stack(map_in_threads(lambda path: decode_image(path, self.image_spec), paths))
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+        images = map_in_threads(lambda path: decode_image(path, self.image_spec), paths)
+        return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2).contiguous()
 
 
 class ScanResult(NamedTuple):
     image_spec: ImageSpec  # with `white` set for the data set
     digest: str  # of the bytes of all files
     pixel_digests: list[bytes]  # one per image, independent of its file name, format and metadata
-    images: Tensor | None  # (N, channels, size, size) uint8; None unless `keep_pixels`
+    images: Tensor | ImageFiles  # (N, channels, size, size) uint8; lazy beyond `MEMORY_LIMIT`
 
 
-def scan_images(paths: Sequence[str], image_spec: ImageSpec, keep_pixels: bool) -> ScanResult:
+def scan_images(paths: Sequence[str], image_spec: ImageSpec) -> ScanResult:
     """Decode every file, so that an invalid one fails a run before training starts.
 
-    Args:
-        paths: the image files.
-        image_spec: the output format. If its `white` is None, all 16-bit files share one scale:
-            the smallest depth of 8, 10, 12, 14 and 16 bits that holds all of their values.
-        keep_pixels: whether to return the decoded images.
+    If `image_spec.white` is None, all 16-bit files share one scale: the smallest depth of 8, 10,
+    12, 14 and 16 bits that holds all of their values.
     """
-    retained_count = len(paths) if keep_pixels else 0
-    shape = retained_count, image_spec.channels, image_spec.size, image_spec.size
-    images = np.empty(shape, np.uint8)
+    keeps_pixels = len(paths) * 3 * image_spec.size**2 <= MEMORY_LIMIT
+    shape = image_spec.channels, image_spec.size, image_spec.size
+    array = np.empty((len(paths) if keeps_pixels else 0, *shape), np.uint8)
 
     def scan_file(index: int) -> tuple[int | None, bytes, bytes]:
-        pixels, peak, file_digest = read_image(paths[index], image_spec)
-        if keep_pixels:
-            images[index] = pixels.transpose(2, 0, 1)
-        return peak, file_digest, hashlib.sha256(pixels.tobytes()).digest()
+        pixels, peak, raw = read_image(paths[index], image_spec)
+        if keeps_pixels:
+            array[index] = pixels.transpose(2, 0, 1)
+        return peak, hashlib.sha256(raw).digest(), hashlib.sha256(pixels.tobytes()).digest()
 
-    results = []
-    indices = range(len(paths))
-    with tqdm(desc="reading", total=len(paths), delay=2, mininterval=2, leave=False) as progress:
-        for start in indices[::1024]:
-            results += map_in_threads(scan_file, indices[start : start + 1024])
-            progress.update(len(results) - progress.n)
-    peaks, file_digests, pixel_digests = zip(*results, strict=True)
-    if image_spec.white is None and any(peak is not None for peak in peaks):
-        max_peak = max(peak or 0 for peak in peaks)
+    results = map_in_threads(scan_file, range(len(paths)))
+    progress = tqdm(results, "reading", len(paths), delay=2, mininterval=2, leave=False)
+    peaks, file_digests, pixel_digests = zip(*progress, strict=True)
+    max_peak = max((peak for peak in peaks if peak is not None), default=None)
+    if image_spec.white is None and max_peak is not None:
         bit_depth = next(bits for bits in range(8, 17, 2) if 2**bits > max_peak)
         image_spec = replace(image_spec, white=2**bit_depth - 1)
         if bit_depth != 16:  # the first pass assumed 16 bits
-            return scan_images(paths, image_spec, keep_pixels)
+            return scan_images(paths, image_spec)
     digest = hashlib.sha256(b"".join(file_digests)).hexdigest()
-    retained_images = torch.from_numpy(images) if keep_pixels else None
-    return ScanResult(image_spec, digest, list(pixel_digests), retained_images)
+    images = torch.from_numpy(array) if keeps_pixels else ImageFiles(paths, image_spec)
+    return ScanResult(image_spec, digest, list(pixel_digests), images)
 
 
-def map_in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Return `function` of each of `items`, with one contiguous chunk per torch thread.
-
-    Threads suffice because Pillow releases the GIL while it decodes.
-    """
+def map_in_threads(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    """Yield `function` of each of `items`, computed in chunks. Pillow releases the GIL."""
     thread_count = torch.get_num_threads()
-    bounds = [len(items) * index // thread_count for index in range(thread_count + 1)]
-    chunks = [items[start:end] for start, end in pairwise(bounds)]
+    chunk_size = min(math.ceil(len(items) / thread_count), 64) or 1
+    chunks = (items[start : start + chunk_size] for start in range(0, len(items), chunk_size))
     with ThreadPoolExecutor(thread_count) as pool:
-        results = pool.map(lambda chunk: [function(item) for item in chunk], chunks)
-        return list(chain.from_iterable(results))
+        for results in pool.map(lambda chunk: list(map(function, chunk)), chunks):
+            yield from results

@@ -1,6 +1,7 @@
 """Faces by age: FG-NET, or a user's substitute for the paper's unreleased Face Age Synthesis."""
 
 import hashlib
+import os
 import re
 import zipfile
 from bisect import bisect_left
@@ -10,9 +11,8 @@ from pathlib import Path
 from .. import data
 from ..settings import Settings
 from ..task import Task
-from .decoding import ImageRecord, walk_files
-from .directory import build_task, list_images
-from .partition import build_partitioned_task, parse_number
+from .directory import read_directory, walk_files
+from .tasks import ImageRecord, Records, build_task, parse_number
 
 URL = "https://yanweifu.github.io/FG_NET_data/FGNET.zip"
 MD5 = "1206978cac3626321b84c22b24cc8d19"
@@ -25,27 +25,20 @@ DOMAIN_NAMES = tuple(f"{low}-{high}" if high < 99 else f"{low}+" for low, high i
 def load_fgnet(settings: Settings) -> Task:
     """FG-NET (Lanitis et al.): 1,002 images of 82 people, by the index of their age group."""
     records, is_official = list_fgnet_images(settings.data_directory)
-    attribute_by_domain: dict[str, float | None] = {
-        record.domain: DOMAIN_NAMES.index(record.domain) for record in records
-    }
-    # Each age group lacks many of the people.
-    task = build_partitioned_task(
-        settings, records, attribute_by_domain, allow_missing_classes=True
-    )
+    task = build_task(settings, records, checks_classes=False)  # an age group lacks many people
     return replace(task, attribute="age (years)", origin=data.describe_origin(is_official))
 
 
-def list_fgnet_images(root: Path) -> tuple[list[ImageRecord], bool]:
+def list_fgnet_images(root: Path) -> tuple[Records, bool]:
     """Return the images under `root`, with age groups as domains, and whether they are official."""
     directory = ensure_fgnet(root)
-    max_ages = [high for _, high in AGE_GROUPS]
     records = []
     digest = hashlib.md5(usedforsecurity=False)
-    for parts in walk_files(directory):
-        if match := NAME_PATTERN.fullmatch(parts[-1]):
-            path = directory.joinpath(*parts)
-            domain = DOMAIN_NAMES[bisect_left(max_ages, int(match["age"]))]
-            records.append(ImageRecord(str(path), domain, match["person"], path.stem))
+    for path in map(Path, walk_files(directory)):
+        if match := NAME_PATTERN.fullmatch(path.name):
+            group = bisect_left(AGE_GROUPS, int(match["age"]), key=max)
+            domain, person = DOMAIN_NAMES[group], match["person"]
+            records.append(ImageRecord(str(path), domain, person, path.stem, attribute=group))
             digest.update(path.read_bytes())
     if not records:
         raise ValueError(f"{directory} has no images named like 001A02.JPG")
@@ -56,14 +49,9 @@ def ensure_fgnet(root: Path) -> Path:
     """Return the directory that holds the images, downloading them if they are missing."""
     directory = root / "FGNET" / "images"
     for candidate in directory, root / "images", root:
-        if candidate.is_dir() and any(
-            NAME_PATTERN.fullmatch(path.name) for path in candidate.iterdir()
-        ):
+        if candidate.is_dir() and any(map(NAME_PATTERN.fullmatch, os.listdir(candidate))):
             return candidate
-    with (
-        data.download_file([URL], MD5, directory) as path,
-        zipfile.ZipFile(path) as archive,
-    ):
+    with data.download_file([URL], MD5, directory) as path, zipfile.ZipFile(path) as archive:
         archive.extractall(path.parent)
         return (path.parent / "FGNET" / "images").replace(directory)
 
@@ -85,14 +73,7 @@ def load_faces(settings: Settings) -> Task:
             "Face Age Synthesis was never released; put your own images in "
             f"{settings.data_directory / 'faces'}/<age>/<identity>/<image>, or use --dataset fgnet"
         )
-    records, skipped_paths = list_images(root)
-    if len({(record.label, record.name) for record in records}) == len(records):
-        raise ValueError(
-            f"an image in {root} needs the same file name at every age, "
-            "so that its ages are not divided between the training and test sets"
-        )
-    task = build_task(settings, records, skipped_paths, match_by_name=True)
-    return replace(task, attribute="age (years)")
+    return replace(read_directory(settings, root, has_ages=True), attribute="age (years)")
 
 
 LOADERS = {"faces": load_faces, "fgnet": load_fgnet}

@@ -14,7 +14,6 @@ from PIL import Image
 from torch import Tensor
 
 import cda
-from cda_toolkit.dataset import get_domain_sort_key
 from cda_toolkit.file_types import is_image
 from cda_toolkit.learner import select_state
 from cda_toolkit.messages import format_name_list
@@ -24,18 +23,19 @@ from cda_toolkit.table import Table, manifest, scoring
 from cda_toolkit.table.periods import WHOLE_INPUT, Periods
 
 from ..task import ImageSpec
-from .backbones import Backbone, FrozenFeatureExtractor
-from .decoding import ImageFiles, walk_files
-from .directory import list_images
-from .partition import parse_number
+from .backbones import Backbone
+from .decoding import ImageFiles
+from .directory import list_images, walk_files
+from .features import BATCH_SIZE, FrozenFeatureExtractor
+from .tasks import ImageRecord, group_by_domain
 
 
 class ImageModel(TableModel):
     """Its samples are lists of paths or PIL images. `front` is a frozen backbone, or None."""
 
     def restore_preprocessing(self, device: torch.device) -> tuple[ImageSpec, Any]:
-        front, state = None, self.checkpoint["front"]
-        if state:
+        front = None
+        if state := self.checkpoint["front"]:
             backbone = Backbone(self.config["encoder"], self.config["size"]).to(device)
             front = FrozenFeatureExtractor(backbone, Scaler(select_state(state, "scaler")))
             front.load_state_dict(state)
@@ -48,8 +48,7 @@ class ImageModel(TableModel):
         if not path.is_dir():
             raise FileNotFoundError(f"there is no image or directory {path}")
         image_paths = []
-        for parts in walk_files(path):
-            file_path = os.path.join(path, *parts)
+        for file_path in walk_files(path):
             if is_image(file_path):
                 image_paths.append(file_path)
             else:
@@ -64,7 +63,7 @@ class ImageModel(TableModel):
         class_indices = {name: index for index, name in enumerate(self.classes)}
         known_domain_count = sum(record.domain in class_indices for record in records)
         if known_domain_count > sum(record.label in class_indices for record in records):
-            records = [r._replace(domain=WHOLE_INPUT, label=r.domain) for r in records]
+            records = [ImageRecord(r.path, WHOLE_INPUT, r.domain, r.name) for r in records]
         unknown_names = sorted({r.label for r in records if r.label} - class_indices.keys())
         class_indices |= {name: scoring.encode_unknown_class(name) for name in unknown_names}
         labels = np.array([class_indices.get(r.label or "", scoring.UNLABELLED) for r in records])
@@ -77,8 +76,7 @@ class ImageModel(TableModel):
         if skipped_paths:
             notes.append(f"skipped {len(skipped_paths)} files, such as {skipped_paths[0]}")
 
-        values = {record.domain: parse_number(record.domain) for record in records}
-        values = dict(sorted(values.items(), key=lambda item: get_domain_sort_key(*item)))
+        values = {name: group[0].attribute for name, group in group_by_domain(records).items()}
         index_by_name = {name: index for index, name in enumerate(values)}
         return (
             Inputs([record.path for record in records]),
@@ -108,7 +106,7 @@ class ImageModel(TableModel):
         return [Image.fromarray(image) for image in pixels.numpy()]
 
     def prepare_inputs(self, samples: Any) -> "ImageInputs":
-        return ImageInputs(ImageFiles(samples, self.input_spec), self.front)
+        return ImageInputs(samples, self.input_spec, self.front)
 
     def merge_inputs(self, parts: list[Inputs]) -> list[Inputs]:
         merged: list[Inputs] = []
@@ -125,18 +123,14 @@ class ImageModel(TableModel):
 
 
 @dataclass(frozen=True)
-class ImageInputs:
+class ImageInputs(ImageFiles):
     """Indexing decodes the images, and returns them in [0, 1], or else their features."""
 
-    files: ImageFiles
     extractor: FrozenFeatureExtractor | None
-
-    def __len__(self) -> int:
-        return len(self.files)
 
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self.extractor is None:
-            return self.files[indices] / 255
-        backbone = self.extractor.backbone
-        parts = [backbone.compute_features(self.files[part]) for part in indices.split(60)]
-        return self.extractor.scaler(torch.cat(parts))
+            return super().__getitem__(indices) / 255
+        batches = map(super().__getitem__, indices.split(BATCH_SIZE))
+        features = [self.extractor.backbone.compute_features(pixels) for pixels in batches]
+        return self.extractor.scaler(torch.cat(features))

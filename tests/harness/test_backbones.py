@@ -16,10 +16,9 @@ from PIL import Image
 from support import IMAGE_FLAGS, interrupt_after_checkpoint, load_result, save_timm_weights
 
 from cda_toolkit import storage
-from harness import datasets, pretrained
-from harness.images import backbones, features
+from harness import datasets
+from harness.images import backbones, features, tasks
 from harness.images.decoding import ImageFiles
-from harness.images.tasks import get_image_spec
 from harness.predict import Classifier
 from harness.settings import resolve_settings
 from harness.task import ImageSpec
@@ -35,6 +34,7 @@ def weights():
     return torchvision.models.resnet50(zero_init_residual=True).state_dict()
 
 
+@pytest.mark.slow
 def test_frozen_stages_are_unchanged_and_prediction_needs_no_weights_file(
     run_command, run_failing_command, image_directory, weights
 ):
@@ -99,7 +99,7 @@ def test_features_match_timm_preprocessing(name):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     timm_input = transform(image)[None]
     backbone = backbones.Backbone(settings.encoder, settings.size, weights="w.pth").eval()
-    pixels = ImageFiles(["a.png"], get_image_spec(settings))[torch.arange(1)]
+    pixels = ImageFiles(["a.png"], tasks.get_image_spec(settings))[torch.arange(1)]
     assert ((pixels / 255 - backbone.mean) / backbone.std - timm_input).abs().max() < 0.04
     actual = backbone.compute_features(pixels)
     torch.testing.assert_close(actual, network(timm_input), atol=0.005, rtol=0)
@@ -177,7 +177,7 @@ def test_crop_matches_timm_transform(monkeypatch, crop_mode, crop_pct):
     set_crop(monkeypatch, crop_mode, crop_pct)
     config = timm.data.resolve_model_data_config(timm.create_model("test_resnet"))
     transform = timm.data.create_transform(**config | {"input_size": 33}, normalize=False)
-    image_spec = get_image_spec(resolve_settings(encoder="timm:test_resnet", size=33))
+    image_spec = tasks.get_image_spec(resolve_settings(encoder="timm:test_resnet", size=33))
     rng = np.random.default_rng(0)
     for height, width in [(240, 320), (33, 33), *rng.integers(12, 200, (20, 2))]:
         Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8)).save("a.jpg")
@@ -192,7 +192,7 @@ def test_large_jpeg_is_within_two_levels_of_timm_transform():
     config = timm.data.resolve_model_data_config(timm.create_model("test_resnet"))
     with Image.open("a.jpg") as image:
         expected = timm.data.create_transform(**config, normalize=False)(image)
-    image_spec = get_image_spec(resolve_settings(encoder="timm:test_resnet"))
+    image_spec = tasks.get_image_spec(resolve_settings(encoder="timm:test_resnet"))
     actual = ImageFiles(["a.jpg"], image_spec)[torch.arange(1)]
     assert (actual.int() - expected).abs().max() <= 2
 
@@ -203,7 +203,7 @@ def test_stored_run_resumes_with_its_stored_crop(run_command, image_directory, m
     set_crop(monkeypatch, "squash", 0.5)
     flags = f"{FROZEN_FLAGS} --method cda --steps 4 --save-every 0"
     with monkeypatch.context() as patch:
-        patch.setattr(pretrained, "get_image_spec", lambda _, size: ImageSpec(3, size, "BICUBIC"))
+        patch.setattr(tasks, "get_image_spec", lambda _: ImageSpec(3, 32, "BICUBIC"))
         run_command(f"{flags} --out uninterrupted")
         interrupt_after_checkpoint(patch)
         run_command(f"{flags} --out run")

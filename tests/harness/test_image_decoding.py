@@ -3,6 +3,7 @@
 import struct
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,16 +75,17 @@ def test_decode_renders_transparent_pixels_white():
     assert pixels[0, :2, 0].tolist() == [255, 5]
 
 
-@pytest.mark.parametrize("keep_pixels", [True, False])
+@pytest.mark.parametrize("memory_limit", [2**20, 0])
 @pytest.mark.parametrize("length_fraction", [0, 0.1, 0.7])
 @pytest.mark.parametrize("name", ["x.png", "x.jpg", "x.gif", "x.webp", "x.bmp"])
-def test_scan_rejects_truncated_image(name, length_fraction, keep_pixels):
+def test_scan_rejects_truncated_image(name, length_fraction, memory_limit, monkeypatch):
+    monkeypatch.setattr(decoding, "MEMORY_LIMIT", memory_limit)
     noise = np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)
     Image.fromarray(noise).save(name)
     raw = Path(name).read_bytes()
     Path(name).write_bytes(raw[: int(length_fraction * len(raw))])
     with pytest.raises(ValueError, match=f"cannot read {name}"):
-        decoding.scan_images([name], IMAGE_SPEC, keep_pixels)
+        decoding.scan_images([name], IMAGE_SPEC)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -101,13 +103,11 @@ def test_decode_rejects_float_pixels():
 
 def load_training_pixels(*names):
     """Return the first channel of the scanned images, and assert that lazy decoding matches."""
-    in_memory, streamed = (
-        decoding.scan_images(names, IMAGE_SPEC, keep_pixels) for keep_pixels in (True, False)
-    )
-    assert in_memory[:3] == streamed[:3]
-    assert torch.equal(
-        decoding.ImageFiles(names, in_memory.image_spec)[torch.arange(len(names))], in_memory.images
-    )
+    in_memory = decoding.scan_images(names, IMAGE_SPEC)
+    with mock.patch.object(decoding, "MEMORY_LIMIT", 0):
+        streamed = decoding.scan_images(names, IMAGE_SPEC)
+    assert in_memory[:3] == streamed[:3] and isinstance(streamed.images, decoding.ImageFiles)
+    assert torch.equal(streamed.images[torch.arange(len(names))], in_memory.images)
     return in_memory.images[:, 0].int().numpy()
 
 

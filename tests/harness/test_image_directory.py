@@ -16,7 +16,7 @@ from support import IMAGE_FLAGS, load_result, write_domains, write_image
 from cda_toolkit import storage
 from cda_toolkit.dataset import UNKNOWN
 from harness import datasets
-from harness.images import tasks
+from harness.images import decoding
 from harness.settings import resolve_settings
 
 
@@ -120,7 +120,7 @@ def test_streamed_and_in_memory_images_train_identical_weights(
 ):
     run_command(f"{IMAGE_FLAGS} --steps 5 --out in_memory")
     assert isinstance(load_directory_task(sources=["a", "b"]).probes[0].inputs, torch.Tensor)
-    monkeypatch.setattr(tasks, "MEMORY_LIMIT", 0)
+    monkeypatch.setattr(decoding, "MEMORY_LIMIT", 0)
     assert not isinstance(load_directory_task(sources=["a", "b"]).probes[0].inputs, torch.Tensor)
     run_command(f"{IMAGE_FLAGS} --steps 5 --out streamed")
     in_memory, streamed = (
