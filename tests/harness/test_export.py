@@ -11,15 +11,16 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from readers import images
 from support import IMAGE_FLAGS, TABLE_FLAGS, needs_cuda, save_timm_weights
 from table_support import make_sensor_frame
 
 from cda import DriftRegressor
-from harness import export
+from cda_toolkit import export
+from cda_toolkit.export.portable import remove_device_bindings
+from harness.images.decoding import decode_image
+from harness.images.export import Resize
 from harness.predict import Classifier
-from harness.run.portable import remove_device_bindings
-from harness.run.resize import Resize
+from harness.task import ImageSpec
 
 STANDALONE_SCRIPT = """
 import json, sys, torch
@@ -59,6 +60,7 @@ def test_exported_table_model_accepts_raw_rows(run_command, run_failing_command,
     assert Path("m.pt2").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_exported_regressor_gives_values_in_target_unit(run_command):
     X = make_sensor_frame()[0][["date", "temp", "flow"]]
     y = (1e6 + 50 * X.temp).where((X.index < 200) | (X.index % 5 == 0))
@@ -82,7 +84,10 @@ def test_onnx_export_without_package_names_what_to_install(
     assert "pip install onnx onnxscript onnxruntime" in error
 
 
-@pytest.mark.parametrize("encoder", ["cnn", "timm:test_resnet --size 32 --weights w.pth"])
+@pytest.mark.parametrize(
+    "encoder",
+    ["cnn", pytest.param("timm:test_resnet --size 32 --weights w.pth", marks=pytest.mark.slow)],
+)
 def test_exported_image_model_accepts_any_size(run_command, image_directory, encoder):
     save_timm_weights("test_resnet")
     run_command(f"{IMAGE_FLAGS} --encoder {encoder} --steps 30 --out run")
@@ -104,7 +109,7 @@ IMAGE_SPECS = [
 
 @pytest.mark.parametrize("options", IMAGE_SPECS, ids=str)
 def test_exported_resize_matches_image_reader(options):
-    image_spec = images.ImageSpec(3, 32, **options)
+    image_spec = ImageSpec(3, 32, **options)
     rng = np.random.default_rng(0)
     dimensions = dict.fromkeys([2, 3], torch.export.Dim.DYNAMIC)
     program = torch.export.export(
@@ -112,7 +117,7 @@ def test_exported_resize_matches_image_reader(options):
     ).module()
     for height, width in [(32, 32), (96, 96), (1, 5), *rng.integers(12, 200, (10, 2))]:
         pixels = rng.integers(50, 206, size=(height, width, 3), dtype=np.uint8)
-        expected = images.decode_image(Image.fromarray(pixels), image_spec)
+        expected = decode_image(Image.fromarray(pixels), image_spec)
         actual = program(torch.tensor(pixels).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0)
         assert np.abs((255 * actual).round().numpy() - expected).max() <= 2
 
@@ -139,6 +144,7 @@ def train_and_export(run_command, kind, device):
     return torch.export.load("m.pt2").module(), rows if kind == "table" else pixels / 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EXPORT_FLAGS)
 def test_exported_module_runs_on_meta_device(run_command, table_file, image_directory, kind):
     module, x = train_and_export(run_command, kind, "cpu")
