@@ -23,9 +23,9 @@ NETWORK_PATHS = (
     *(f"harness/{name}.py" for name in ("datasets", "registry", "settings", "task")),
     *("harness/run/pipeline.py", "harness/run/resume.py"),
 )
-BACKBONE_PATHS = "harness/pretrained.py", "harness/images/backbones.py", "harness/images/feature"
+BACKBONE_PATHS = "harness/images/backbones.py", "harness/images/feature"
 IMAGE_PATHS = tuple(
-    f"harness/images/{name}.py" for name in ("decoding", "directory", "partition", "tasks")
+    f"harness/images/{name}.py" for name in ("decoding", "directory", "tasks")
 )
 REFERENCE_PATTERN = re.compile(r"^ *(?:from|import) (?:.*\([^)]*\)|.*)|\bmethods\.\w+", re.M)
 

@@ -102,7 +102,7 @@ AFFECTED_RUNS = {  # by the file that is edited
     "harness/training/batches.py": NETWORKS,
     "harness/run/resume.py": NETWORKS,
     "harness/images/decoding.py": {"photos", "backbone", "network on a table"},
-    "harness/pretrained.py": {"backbone"},
+    "harness/images/backbones.py": {"backbone"},
     "harness/sweep.py": set(),
     "cda_toolkit/table/column.py": {"network on a table", "learner"},
     "cda_toolkit/learner/ensemble.py": {"backbone", "learner"},
