@@ -20,8 +20,9 @@ from sklearn.preprocessing import StandardScaler
 from support import IMAGE_FLAGS, TABLE_FLAGS, load_result, needs_package
 
 from cda import DriftClassifier, DriftRegressor
+from cda_toolkit import selection
 from cda_toolkit.evaluation import comparison, intervals
-from harness import selection, table_suite
+from harness import table_suite
 
 ROW_COUNT = 3000
 RNG = np.random.default_rng(0)
@@ -247,8 +248,8 @@ def test_verdict_keeps_its_keys_and_run_has_plot(run_command, table_file):
     run_command(f"{TABLE_FLAGS} --baseline --steps 40 --out run")
     result = load_result()
     assert list(result["verdict"]) == ["says", "why", "evidence"]
-    keys = "held_out source_accuracy source_error probes changed consistency share_gap"
-    assert result["verdict"]["evidence"].keys() > set(keys.split())
+    keys = "probes changed compared_count disagreement difference difference_low difference_high"
+    assert result["verdict"]["evidence"].keys() == set(keys.split())
     for domain in result["domains"]:
         assert domain["drift"] > 0 and domain["shares"] == pytest.approx([0.5, 0.5], abs=0.15)
     with Image.open("run/accuracy.png") as plot:

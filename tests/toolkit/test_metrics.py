@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readers.vectors import Columns
 from scipy import stats
 from scipy.spatial.distance import jensenshannon
 from sklearn import metrics as reference
 
-from cda_toolkit.evaluation import column_drift, metrics
+from cda_toolkit.dataset import Columns
+from cda_toolkit.evaluation import drift, metrics
 from cda_toolkit.learner import fit_temperature
 
 seeds = st.integers(0, 2**31)
@@ -96,7 +96,7 @@ def test_column_drift_matches_scipy(seed, source_count, target_count):
     a = np.column_stack([rng.normal(size=source_count).round(1), rng.integers(-1, 3, source_count)])
     b = np.column_stack([rng.normal(1, size=target_count), rng.integers(-1, 2, target_count)])
     schema = Columns(2, {"number": None, "category": ["x", "y", "z"]})
-    records = column_drift.rank_columns(schema, torch.tensor(a), {"b": torch.tensor(b)}, ["b"])
+    records = drift.rank_columns(schema, torch.tensor(a), {"b": torch.tensor(b)}, ["b"])
     counts = [np.bincount(x[:, 1].astype(int) + 1, minlength=4) for x in (a, b)]
     expected = {
         "number": stats.ks_2samp(a[:, 0], b[:, 0], method="asymp").statistic,
@@ -109,4 +109,4 @@ def test_column_drift_matches_scipy(seed, source_count, target_count):
 def test_ks_statistic_counts_missing_values():
     values = torch.arange(10.0)[:, None].double()
     half_missing = torch.cat([values, values * torch.nan])
-    assert column_drift.compute_ks_statistics(values, half_missing).tolist() == [0.5]
+    assert drift.compute_ks_statistics(values, half_missing).tolist() == [0.5]

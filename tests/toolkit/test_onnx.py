@@ -11,16 +11,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from readers import images, vectors
 from support import IMAGE_FLAGS, REPOSITORY, needs_package, save_timm_weights
 from table_support import make_sensor_frame, save_frame
 
-from cda import Classifier, DriftClassifier, DriftRegressor
+from cda import DriftClassifier, DriftRegressor
+from cda_toolkit import export, scaling
+from cda_toolkit.dataset import Columns
 from cda_toolkit.learner.rescaling import fit_rescaler
 from cda_toolkit.learner.trees import convert_trees, fit_boosted_trees
-from harness import export
 from harness.benchmarks import estimators
-from harness.run.resize import KERNELS, Resize
+from harness.images.export import KERNELS, Resize, build_image_program
+from harness.predict import load_model
+from harness.task import ImageSpec
 
 pytestmark = [needs_package(name) for name in export.ONNX_PACKAGES]
 
@@ -99,7 +101,7 @@ def test_classifier_with_late_labels_and_outage_is_served(run_command):
     y = pd.cut(score, [-np.inf, -1, 0, 1, 3, np.inf], labels=list("edcba")).astype(object)
     model = DriftClassifier("date", balanced=True, device="cpu").fit(X, y.where(is_labelled))
     assert_served_probabilities(run_command, model, list_unusual_frames(X))
-    predictor = Classifier("saved", "cpu").predictor
+    predictor = load_model("saved", "cpu").predictor
     assert predictor.residual and predictor.local and predictor.fallback
     assert {"teacher", "extra_trees"} <= {*predictor.candidates, *predictor.fallback.candidates}
 
@@ -137,7 +139,7 @@ def test_table_of_only_categories_is_served(run_command):
     y = pd.Series(np.where(X.u == "a", "high", "low")).where(X.index < 200)
     model = DriftClassifier(device="cpu").fit(X, y)
     assert_served_probabilities(run_command, model, [X, X.assign(u="d", v=None)])
-    assert "centred_linear" in Classifier("saved", "cpu").predictor.candidates
+    assert "centred_linear" in load_model("saved", "cpu").predictor.candidates
 
 
 @pytest.mark.parametrize(
@@ -148,8 +150,8 @@ def test_stored_run_exports(run_command, format_number, name, table_name):
     with tarfile.open(REPOSITORY / f"tests/formats/format-{format_number}.tar.xz") as archive:
         archive.extractall(filter="data")
     assert run_command(f"--out {name}/run --export model.onnx").status == 0
-    classifier = Classifier(f"{name}/run", "cpu")
-    inputs = classifier.reader.read_inputs(table_name)
+    classifier = load_model(f"{name}/run", "cpu")
+    inputs = classifier.read_inputs(table_name)
     actual = run_onnx("model.onnx", inputs.samples)
     np.testing.assert_allclose(actual, classifier.compute_outputs(inputs), atol=1e-5, rtol=0)
 
@@ -165,9 +167,9 @@ def test_self_trained_model_of_embeddings_has_description_of_pt2(run_command):
     save_frame(pd.DataFrame({"day": index // 150, "label": labels}))
     run_command("--table t.csv --label label --attribute day --embeddings e.npy --out run")
     export_onnx(run_command)
-    classifier = Classifier("run", "cpu")
+    classifier = load_model("run", "cpu")
     assert "self_training" in classifier.predictor.candidates
-    expected = classifier.compute_outputs(classifier.reader.read_inputs(x))
+    expected = classifier.compute_outputs(classifier.read_inputs(x))
     np.testing.assert_allclose(run_onnx("model.onnx", x.astype(float)), expected, atol=1e-5, rtol=0)
 
     run_command("--out run --export model.pt2")
@@ -182,8 +184,8 @@ def test_self_trained_model_of_embeddings_has_description_of_pt2(run_command):
 def test_scaled_inputs_are_bit_identical_so_no_tree_takes_another_branch():
     raw = torch.randn(5000, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     raw[:, 1], raw[::9, 2] = raw[:, 1].round(), torch.nan  # tied knots, and missing values
-    rows, schema = torch.arange(1000), vectors.Columns(3, dict.fromkeys("abc"))
-    scaler = vectors.fit_column_scaler(raw, schema, rows, rows, vectors.compute_normal_scores)
+    rows, schema = torch.arange(1000), Columns(3, dict.fromkeys("abc"))
+    scaler = scaling.fit_column_scaler(raw, schema, rows, rows, scaling.compute_normal_scores)
     rescaler = fit_rescaler(scaler(raw[:500]), scaler(raw.abs()))
     assert len(rescaler.columns) == 2
     network = torch.nn.Sequential(scaler, rescaler)
@@ -203,11 +205,11 @@ def test_tree_operator_agrees_at_thresholds(row_count):
 def test_default_cnn_accepts_any_size(run_command, image_directory):
     run_command(f"{IMAGE_FLAGS} --steps 30 --out run")
     export_onnx(run_command)
-    classifier = Classifier("run", "cpu")
+    classifier = load_model("run", "cpu")
     generator = torch.Generator().manual_seed(0)
     for shape, tolerance in ((9, 3, 8, 8), 1e-5), ((1, 3, 70, 41), 0.01):  # the second is resized
         x = torch.randint(50, 206, shape, generator=generator) / 255
-        expected = classifier.compute_outputs(classifier.reader.read_inputs(x))
+        expected = classifier.compute_outputs(classifier.read_inputs(x))
         np.testing.assert_allclose(run_onnx("model.onnx", x), expected, atol=tolerance, rtol=0)
 
 
@@ -215,7 +217,8 @@ def test_frozen_backbone_agrees_with_torch(run_command, image_directory):
     save_timm_weights("test_resnet")
     run_command(f"{IMAGE_FLAGS} --encoder timm:test_resnet --size 32 --weights w.pth --out run")
     export_onnx(run_command)
-    network, *_ = export.build_network(Classifier("run", "cpu"))
+    layers = build_image_program(load_model("run", "cpu")).layers
+    network = torch.nn.Sequential(*layers, torch.nn.Softmax(1)).requires_grad_(False)
     x = torch.rand(9, 3, 50, 41, generator=torch.Generator().manual_seed(0))
     np.testing.assert_allclose(run_onnx("model.onnx", x), network(x), atol=1e-3, rtol=0)
 
@@ -224,7 +227,7 @@ def test_frozen_backbone_agrees_with_torch(run_command, image_directory):
     ("resample", "crop_mode"), list(zip(KERNELS, [None, "squash", "border", "center"], strict=True))
 )
 def test_resize_agrees_with_torch(resample, crop_mode):
-    resize = Resize(images.ImageSpec(3, 32, resample=resample, crop=0.9, crop_mode=crop_mode))
+    resize = Resize(ImageSpec(3, 32, resample=resample, crop=0.9, crop_mode=crop_mode))
     dynamic_axes = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
     model = convert_module(resize, torch.zeros(5, 3, 65, 96), dynamic_axes)
     generator = torch.Generator().manual_seed(0)
@@ -240,17 +243,17 @@ class UnsupportedOperator(torch.nn.Module):
 
 class DifferentWhenExported(torch.nn.Module):
     def forward(self, x):
-        return x + float(torch.compiler.is_exporting())
+        return -x if torch.compiler.is_exporting() else x
 
 
 @pytest.mark.parametrize(
     ("module", "cause"), [(UnsupportedOperator(), "digamma"), (DifferentWhenExported(), "differs")]
 )
 def test_failed_conversion_is_one_line_and_no_file(run_failing_command, monkeypatch, module, cause):
-    monkeypatch.setattr(export, "Classifier", lambda *_: None)
-    monkeypatch.setattr(
-        export, "build_network", lambda _: (module, torch.zeros(5, 2), DYNAMIC_BATCH, {})
-    )
+    X, y, _ = make_sensor_frame(40, 40)
+    DriftClassifier("date", device="cpu").fit(X, y).save("run")
+    program = export.Program([module], torch.zeros(5, 2), DYNAMIC_BATCH, {})
+    monkeypatch.setattr(export, "build_row_program", lambda _: program)
     assert cause in run_failing_command("--out run --export model.onnx")
     assert not Path("model.onnx").exists()
 

@@ -8,20 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from readers import rotation, uci
 from support import load_result
 
 import data
-from harness import tables
+from harness import datasets, mnist, tables, uci
 from harness.settings import resolve_settings
+from harness.task import Task
 
 
 def load_benchmark(dataset, root, **overrides):
-    return data.load_task(
-        resolve_settings(dataset=dataset, data_dir=str(root), **overrides).extract_config(
-            data.DataConfig
-        )
-    )
+    return datasets.load_dataset(resolve_settings(dataset=dataset, data_dir=str(root), **overrides))
 
 
 def get_sizes(domains):
@@ -29,7 +25,7 @@ def get_sizes(domains):
 
 
 def test_gas_uses_batch_1_as_source_and_backtests_later_batches(real_data):
-    task = load_benchmark("gas", real_data)
+    task = Task.from_dataset(load_benchmark("gas", real_data))
     assert get_sizes(task.sources) == [402] and get_sizes(task.test_domains)[0] == 43
     later_batch_sizes = [1244, 1586, 161, 197, 2300, 3613, 294, 470, 3600]
     assert get_sizes(task.probes) == get_sizes(task.test_domains)[1:] == later_batch_sizes
@@ -38,7 +34,7 @@ def test_gas_uses_batch_1_as_source_and_backtests_later_batches(real_data):
 
 
 def test_covertype_is_split_by_distance_to_water(real_data):
-    task = load_benchmark("covertype", real_data)
+    task = Task.from_dataset(load_benchmark("covertype", real_data))
     assert sum(get_sizes(task.sources + task.test_domains[:1])) == 50_000
     assert task.origin == "official"
     assert (sum(get_sizes(task.probes)), get_sizes(task.test_domains[1:])) == (400_000, [45_141])
@@ -50,7 +46,7 @@ def test_covertype_is_split_by_distance_to_water(real_data):
 
 
 def test_mnist_gradual_uses_each_image_once(real_data, monkeypatch):
-    monkeypatch.setattr(rotation, "rotate_images", lambda x, degrees: x)
+    monkeypatch.setattr(data, "rotate_images", lambda x, degrees: x)
     task = load_benchmark("mnist-gradual", real_data, validate=False)
     validation_task = load_benchmark("mnist-gradual", real_data, validate=True)
     domains = [*task.sources, *task.probes, *task.test_domains, *validation_task.test_domains]
@@ -60,9 +56,9 @@ def test_mnist_gradual_uses_each_image_once(real_data, monkeypatch):
 
 
 def test_rotation_domain_draws_one_angle_per_image(monkeypatch):
-    monkeypatch.setattr(rotation, "rotate_images", lambda x, degrees: x + degrees)
+    monkeypatch.setattr(data, "rotate_images", lambda x, degrees: x + degrees)
     x, y = torch.zeros(500, 1, 1, 1).byte(), torch.arange(500)
-    domain = rotation.make_rotation_domain(x, y, 45, 90, torch.Generator().manual_seed(0))
+    domain = mnist.make_rotation_domain(x, y, 45, 90, torch.Generator().manual_seed(0))
     assert domain.inputs.unique().tolist() == list(range(45, 91)) and domain.labels is y
 
 
