@@ -5,10 +5,8 @@ Trees become ONNX's tree-ensemble operator, which converts and runs faster than 
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,25 +33,39 @@ def serialize_onnx(
     generator = torch.Generator().manual_seed(0)
     x = torch.rand(example[1:].shape, dtype=example.dtype, generator=generator)
     expected = network(x)
-    with report_root_cause():
-        model = convert_network(network, example, dynamic_axes)
-        helper.set_model_props(model, metadata)
-        contents = model.SerializeToString()
-        onnx.checker.check_model(contents, full_check=True)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # fatal; other errors are also raised
-        [actual] = onnxruntime.InferenceSession(contents, options).run(None, {"input": x.numpy()})
-        is_close = expected.isclose(torch.from_numpy(actual), CHECK_TOLERANCE, CHECK_TOLERANCE)
-        if is_close.flatten(1).all(1).sum() < len(x) - 1:  # one may round across a threshold
-            raise ValueError("ONNX Runtime's output differs from torch's on random inputs")
+    logging.disable()  # one line replaces the exporter's logs, warnings and nested errors
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = convert_network(network, example, dynamic_axes)
+            helper.set_model_props(model, metadata)
+            contents = model.SerializeToString()
+            check_outputs(contents, x, expected)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        summary = f"{type(cause).__name__}: " + str(cause).strip().partition("\n")[0]
+        raise RuntimeError(f"cannot export this model to ONNX; try .pt2. {summary}") from error
+    finally:
+        logging.disable(logging.NOTSET)
     return contents
+
+
+def check_outputs(contents: bytes, x: Tensor, expected: Tensor) -> None:
+    onnx.checker.check_model(contents, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # fatal; other errors are also raised
+    [actual] = onnxruntime.InferenceSession(contents, options).run(None, {"input": x.numpy()})
+    is_close = expected.isclose(torch.from_numpy(actual), CHECK_TOLERANCE, CHECK_TOLERANCE)
+    if is_close.flatten(1).all(1).sum() < len(x) - 1:  # one may round across a threshold
+        raise ValueError("ONNX Runtime's output differs from torch's on random inputs")
 
 
 def convert_network(
     network: nn.Module, example: Tensor, dynamic_axes: dict[int, Any]
 ) -> onnx.ModelProto:
     """Return `network` in ONNX. Its trees no longer run in torch afterwards."""
-    trees = insert_tree_operators(network)
+    attributes_by_module = insert_tree_operators(network)
     translations: Any = {  # the exporter rounds the first differently, and lacks the second
         torch.ops.aten.lerp.Tensor: translate_lerp,
         torch.ops.aten.searchsorted.Tensor: translate_searchsorted,
@@ -68,7 +80,10 @@ def convert_network(
     )
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
     model = program.model_proto
-    fill_tree_operators(model.graph, trees)
+    for node in model.graph.node:
+        if node.op_type == TREE_OPERATOR:  # its one attribute is the name of its module
+            for name, value in attributes_by_module[node.attribute.pop().s.decode()].items():
+                node.attribute.append(helper.make_attribute(name, value.tolist()))
     model.graph.CopyFrom(build_chunk_loop(model.graph))
     return model
 
@@ -86,25 +101,6 @@ def build_chunk_loop(body: onnx.GraphProto) -> onnx.GraphProto:
         value.name = name
         value.type.tensor_type.shape.dim[0].dim_param = "N"
     return graph
-
-
-@contextmanager
-def report_root_cause() -> Iterator[None]:
-    """Replace the exporter's logs, warnings and nested errors by one line."""
-    logging.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        summary = str(cause).strip().partition("\n")[0]
-        raise RuntimeError(
-            f"cannot export this model to ONNX; try .pt2. {type(cause).__name__}: {summary}"
-        ) from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def translate_searchsorted(sorted_sequence: Any, self: Any) -> Any:
@@ -134,32 +130,17 @@ def translate_lerp(self: Any, end: Any, weight: Any) -> Any:
     return op.CastLike(op.Add(base, op.Mul(factor, difference)), self)
 
 
-# ---------------------------------------------------------------------------------- trees
-
-
-class Trees(NamedTuple):
-    """T trees with S splits in all. Nodes are numbered in pre-order, one tree after another."""
-
-    roots: np.ndarray  # (T,): node indices
-    splits: np.ndarray  # (S,): node indices. A split's left child is the next node.
-    right_children: np.ndarray  # (S,)
-    columns: np.ndarray  # (S,)
-    thresholds: np.ndarray  # (S,)
-    leaf_values: np.ndarray  # (S + T,)
-    bias: np.ndarray  # (outputs,): tree t adds to output t % len(bias)
-
-
-def insert_tree_operators(network: nn.Module) -> dict[str, Trees]:
-    """Make each module of trees trace as one operator. Return their trees by module name."""
-    trees = {}
+def insert_tree_operators(network: nn.Module) -> dict[str, dict[str, np.ndarray]]:
+    """Make each module of trees trace as one operator. Return its attributes by module name."""
+    attributes = {}
     for name, module in network.named_modules():
         if isinstance(module, learner.trees.BoostedTrees):
-            trees[name] = convert_boosted_trees(module)
+            attributes[name] = convert_boosted_trees(module)
             vars(module)["forward"] = partial(trace_operator, name, len(module.bias))
         elif isinstance(module, learner.trees.ExtraTrees):
-            trees[name] = convert_forest(module)
+            attributes[name] = convert_forest(module)
             vars(module)["find_leaves"] = partial(trace_leaves, name, len(module.roots))
-    return trees
+    return attributes
 
 
 def trace_operator(module_name: str, output_count: int, x: Tensor) -> Tensor:
@@ -178,20 +159,11 @@ def trace_leaves(module_name: str, tree_count: int, x: Tensor) -> Tensor:
     return trace_operator(module_name, tree_count, x).flatten().long()
 
 
-def fill_tree_operators(graph: onnx.GraphProto, trees: dict[str, Trees]) -> None:
-    """Replace each operator's module name by the attributes of `trees[name]`."""
-    for node in graph.node:
-        if node.op_type == TREE_OPERATOR:
-            module_name = node.attribute.pop().s.decode()
-            for name, value in build_attributes(trees[module_name]).items():
-                node.attribute.append(helper.make_attribute(name, value.tolist()))
-
-
-def convert_forest(forest: Any) -> Trees:
+def convert_forest(forest: Any) -> dict[str, np.ndarray]:
     """Each tree's output is the index of its leaf, as in `ExtraTrees.find_leaves`."""
     right_children = forest.children_indices[1::2].numpy()
     is_leaf = right_children == np.arange(len(right_children))
-    return Trees(
+    return build_attributes(
         roots=forest.roots.numpy(),
         splits=np.flatnonzero(~is_leaf),
         right_children=right_children[~is_leaf],
@@ -202,7 +174,7 @@ def convert_forest(forest: Any) -> Trees:
     )
 
 
-def convert_boosted_trees(trees: Any) -> Trees:
+def convert_boosted_trees(trees: Any) -> dict[str, np.ndarray]:
     """Recover the nodes of a `BoostedTrees` from the leaf masks of its splits."""
     masks = trees.left_masks[..., 0].T.numpy()  # (T, L - 1), in pre-order
     is_split = masks != 0
@@ -210,7 +182,7 @@ def convert_boosted_trees(trees: Any) -> Trees:
     roots = node_counts.cumsum() - node_counts
     preceding_leaf_counts = np.bitwise_count((masks & -masks) - 1)
     splits = (roots[:, None] + np.arange(masks.shape[1]) + preceding_leaf_counts)[is_split]
-    return Trees(
+    return build_attributes(
         roots=roots,
         splits=splits,
         right_children=splits + 2 * np.bitwise_count(masks[is_split]),
@@ -221,28 +193,37 @@ def convert_boosted_trees(trees: Any) -> Trees:
     )
 
 
-def build_attributes(trees: Trees) -> dict[str, np.ndarray]:
-    nodes = np.arange(len(trees.splits) + len(trees.leaf_values))
-    leaves = np.delete(nodes, trees.splits)
-    tree_indices = np.searchsorted(trees.roots, nodes, side="right") - 1
+def build_attributes(
+    roots: np.ndarray,  # (T,): node indices
+    splits: np.ndarray,  # (S,): node indices. A split's left child is the next node.
+    right_children: np.ndarray,  # (S,)
+    columns: np.ndarray,  # (S,)
+    thresholds: np.ndarray,  # (S,)
+    leaf_values: np.ndarray,  # (S + T,)
+    bias: np.ndarray,  # (outputs,): tree t adds to output t % len(bias)
+) -> dict[str, np.ndarray]:
+    """Describe T trees with S splits. Nodes are numbered in pre-order, one tree after another."""
+    nodes = np.arange(len(splits) + len(leaf_values))
+    leaves = np.delete(nodes, splits)
+    tree_indices = np.searchsorted(roots, nodes, side="right") - 1
 
     def expand_to_nodes(split_values: np.ndarray) -> np.ndarray:
         node_values = np.zeros_like(nodes, split_values.dtype)
-        node_values[trees.splits] = split_values
+        node_values[splits] = split_values
         return node_values
 
     return {
         "nodes_treeids": tree_indices,
         "nodes_nodeids": nodes,
         "nodes_modes": np.where(np.isin(nodes, leaves), "LEAF", "BRANCH_LEQ"),
-        "nodes_featureids": expand_to_nodes(trees.columns),
-        "nodes_values": expand_to_nodes(trees.thresholds),
-        "nodes_truenodeids": expand_to_nodes(trees.splits + 1),
-        "nodes_falsenodeids": expand_to_nodes(trees.right_children),
+        "nodes_featureids": expand_to_nodes(columns),
+        "nodes_values": expand_to_nodes(thresholds),
+        "nodes_truenodeids": expand_to_nodes(splits + 1),
+        "nodes_falsenodeids": expand_to_nodes(right_children),
         "target_treeids": tree_indices[leaves],
         "target_nodeids": leaves,
-        "target_ids": tree_indices[leaves] % len(trees.bias),
-        "target_weights": trees.leaf_values,
-        "base_values": trees.bias,
-        "n_targets": np.array(len(trees.bias)),
+        "target_ids": tree_indices[leaves] % len(bias),
+        "target_weights": leaf_values,
+        "base_values": bias,
+        "n_targets": np.array(len(bias)),
     }
