@@ -37,4 +37,4 @@ def wrap_estimator(estimator: Any, X: Any) -> Comparator:
     keys = [column.replace(" ", "_") for column in getattr(estimator, "feature_names_in_", [])]
     if keys and columns.keys() >= set(keys):
         X = X[[columns[key] for key in keys]]
-    return lambda target, _: Decisions.from_values(name, target.encode(estimator.predict(X)))
+    return lambda target, _: Decisions(name, target.encode(estimator.predict(X)))

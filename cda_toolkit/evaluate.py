@@ -1,19 +1,19 @@
 """Scoring a fitted model on new labelled data, without training."""
 
 import json
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from . import migrations, report, storage
 from .comparators import Comparator
-from .evaluation import comparison, drift, metrics
-from .evaluation.targets import Target, get_target_type
+from .evaluation import drift, metrics
+from .evaluation.comparison import Decisions, compare_decisions
+from .evaluation.targets import Record, Target, get_target_type
 from .model import Inputs, TableModel
 from .provenance import compute_fingerprint
 from .table import Table, encoding
@@ -24,19 +24,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+SELECTED_REASON = (
+    "they were selected. Disagreements compare two models only together with the unlabelled rows"
+)
+
 
 @dataclass(frozen=True, repr=False)
-class Report(ABC):
+class Report:
     """Scores along the attribute. `record` has all of them, as JSON values."""
 
-    record: dict[str, Any]
+    record: Record
 
-    @abstractmethod
-    def plot(self) -> "Figure": ...
+    @classmethod
+    def create(cls, input_name: str, periods: Periods, target: Target, entries: Record) -> Self:
+        data = dict(attribute=periods.attribute_name, dated=periods.is_dated, target=target.name)
+        return cls({"format": migrations.FORMAT, "input": input_name, "data": data, **entries})
+
+    def plot(self) -> "Figure":
+        from . import plots  # matplotlib is slow to import
+
+        return plots.plot_report(self.record)
 
     def save(self, directory: str | Path) -> Path:
         """Write the JSON and a PNG beside it, named by their content; return the JSON's path."""
-        from . import plots  # matplotlib is slow to import
+        from . import plots
 
         digest = compute_fingerprint(json.dumps(self.record))[:6]
         path = Path(directory, f"{Path(self.record['input']).stem[:100]}-{digest}.json")
@@ -49,13 +60,17 @@ class Evaluation(Report):
     """A model's scores and column drift on one input, and any comparison with another model."""
 
     def __repr__(self) -> str:
-        record = self.record
+        record, target_type = self.record, get_target_type(self.record)
         lines = [f"note: {note}" for note in record["notes"]]
         if record["overall"]["count"]:
             lines += [f"{record['input']}, by {record['data']['attribute']}", ""]
-            lines += [*report.format_metrics(record), "", get_target_type(record).legend]
-        if record["against"]:
-            lines += ["", *format_comparison(record), ""]
+            lines += [*report.format_metrics(record), "", target_type.legend]
+        if against := record["against"]:
+            headings = dict(name="domain", compared_count="compared", **report.DIFFERENCE_HEADINGS)
+            if rows := [row for row in report.list_rows(record) if row["compared_count"]]:
+                lines += ["", *report.format_table(target_type, (rows, headings))]
+            _, sentence = report.describe_comparison(target_type, record["overall"], against)
+            lines += ["", sentence, ""]
         return "\n".join([*lines, *report.describe_column_drift(record)])
 
     @property
@@ -66,11 +81,6 @@ class Evaluation(Report):
     @property
     def column_drift(self) -> "DataFrame":
         return tabulate_column_drift(self.record)
-
-    def plot(self) -> "Figure":
-        from . import plots
-
-        return plots.plot_evaluation(self.record)
 
 
 def evaluate_table(
@@ -86,11 +96,8 @@ def evaluate_table(
     if attribute is None and stored_attribute is not None and rows.has_column(stored_attribute):
         attribute = stored_attribute
     periods = read_periods(rows, attribute, bins)
-    if label is None:
-        blank_labels = np.full(len(rows), model.target.blank_label)
-        labels = LabelColumn(blank_labels, np.zeros(len(rows), bool))
-    else:
-        labels = model.target.read_labels(rows, label)
+    blank = LabelColumn(np.full(len(rows), model.target.blank_label), np.zeros(len(rows), bool))
+    labels = blank if label is None else model.target.read_labels(rows, label)
     inputs = model.read_inputs(rows, allows_blank_columns=True)
     other = against and against(model.target, rows)
     return evaluate_samples(model, inputs, labels, periods, Path(rows.name).name, other)
@@ -102,101 +109,90 @@ def evaluate_samples(
     label_column: LabelColumn,
     periods: Periods,
     input_name: str,
-    other: comparison.Decisions | None,
+    other: Decisions | None,
 ) -> Evaluation:
-    target = model.target
+    target, schema = model.target, model.input_spec
     labels, is_labelled, label_notes = label_column
     outputs = model.compute_outputs(inputs)
     own = model.describe_decisions(input_name, target.decide(outputs), inputs)
-    masks = comparison.find_scoring_masks(target, is_labelled, periods.indices, own, other)
+    is_compared, excluded = find_biased_labels(target, is_labelled, periods.indices, own, other)
+    is_scored = is_labelled & ~np.any(list(excluded.values()), 0)
 
-    def score_rows(indices: np.ndarray) -> dict[str, Any]:
-        scored, compared = (indices[mask[indices]] for mask in (masks.is_scored, masks.is_compared))
+    def score_rows(indices: np.ndarray) -> Record:
+        scored, compared = indices[is_scored[indices]], indices[is_compared[indices]]
         predictions = metrics.Predictions(outputs[scored], torch.from_numpy(labels[scored]))
-        scores = target.score_domain(predictions if len(scored) else None)
+        scores = target.score_domain(predictions)
         if other is not None:
             columns = own.values, other.values, labels, is_labelled
-            scores |= comparison.compare_decisions(target, *(c[compared] for c in columns))
+            scores |= compare_decisions(target, *(column[compared] for column in columns))
         return scores
 
-    indices_by_domain = periods.group_rows()
-    notes = [*label_notes, *periods.notes, *masks.notes]
-    ranked_columns = []
-    if isinstance(inputs.samples, Tensor) and model.input_spec.columns:
-        if model.checkpoint["column_reference"] is None:
-            notes.append("an earlier release trained this run; train again to get column drift")
-        else:
-            ranked_columns = rank_columns(model, inputs.samples, indices_by_domain)
-    attributes = periods.attribute_by_domain
-    return Evaluation(
-        {
-            **describe_input(input_name, periods, target),
-            "against": other and other.name,
-            "overall": score_rows(np.arange(len(labels))),
-            "domains": [
-                {"name": name, "attribute": attributes[name], **score_rows(indices)}
-                for name, indices in indices_by_domain.items()
-            ],
-            "column_drift": ranked_columns,
-            "notes": notes,
+    notes = [*label_notes, *periods.notes]
+    for reason, mask in excluded.items():
+        if count := mask.sum():
+            notes += [f"{count:,} labelled rows are no fair sample, and are not scored: {reason}"]
+    has_columns = isinstance(inputs.samples, torch.Tensor) and schema.columns
+    reference, ranking = model.checkpoint["column_reference"], []
+    if has_columns and reference is None:
+        notes.append("an earlier release trained this run; train again to get column drift")
+    elif has_columns:
+        samples = {
+            name: drift.sample_raw_rows(inputs.samples, torch.from_numpy(indices))
+            for name, indices in periods.group_rows().items()
         }
-    )
+        is_ignored = encoding.match_columns(schema, model.ignored_names)
+        ignored_names = set(compress(schema.columns, is_ignored))
+        ranking = drift.rank_columns(schema, reference, samples)
+        ranking = [record for record in ranking if record["column"] not in ignored_names]
+    entries = {"against": other and other.name, **periods.score_domains(score_rows)}
+    entries |= {"column_drift": ranking, "notes": notes}
+    return Evaluation.create(input_name, periods, target, entries)
 
 
-def describe_input(name: str, periods: Periods, target: Target) -> dict[str, Any]:
-    """Return the entries that every `Report` starts with."""
-    description = {
-        "attribute": periods.attribute_name,
-        "dated": periods.is_dated,
-        "target": target.name,
-    }
-    return {"format": migrations.FORMAT, "input": name, "data": description}
+def find_biased_labels(
+    target: Target,
+    is_labelled: np.ndarray,
+    periods: np.ndarray,
+    own: Decisions,
+    other: Decisions | None,
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return masks (N,): the population of the comparison, and the labels to exclude, by reason.
+
+    Labels that are a sample of the disagreements are compared, with the unlabelled rows, but are
+    not scored. `periods` (N,) has each row's period index, or -1.
+    """
+    is_late = is_labelled & (own.is_late | (other or own).is_late)
+    is_usable = is_labelled & ~is_late
+    is_selected = is_usable & (own.is_selected | (other or own).is_selected)
+    # Once the rest of a period has labels too, the selection no longer biases it.
+    complete_periods = np.setdiff1d(periods[is_usable & ~is_selected], periods[~is_labelled])
+    is_selected &= ~np.isin(periods, complete_periods)
+    excluded = {"a model trained on their labels": is_late}
+    if other is not None:
+        is_discordant = target.find_disagreements(own.values, other.values)
+        is_sampled = is_selected if is_selected.any() else is_usable
+        is_compared = is_sampled | ~is_labelled
+        is_biased = is_discordant[is_sampled].all() and not is_discordant[is_compared].all()
+        if is_biased or not is_usable.any():
+            return is_compared, excluded | {"the two models disagree on all of them": is_sampled}
+    return is_usable & ~is_selected, excluded | {SELECTED_REASON: is_selected}
 
 
-def rank_columns(
-    model: TableModel, raw: Tensor, indices_by_domain: dict[str, np.ndarray]
-) -> list[dict[str, Any]]:
-    """Rank the columns of the `raw` rows by their drift, leaving out the ignored ones."""
-    schema = model.input_spec
-    samples = {
-        name: drift.sample_raw_rows(raw, torch.from_numpy(i))
-        for name, i in indices_by_domain.items()
-    }
-    records = drift.rank_columns(schema, model.checkpoint["column_reference"], samples, samples)
-    is_ignored = encoding.match_columns(schema, model.ignored_names)
-    ignored_names = {name for name, flag in zip(schema.columns, is_ignored, strict=True) if flag}
-    return [record for record in records if record["column"] not in ignored_names]
-
-
-def format_comparison(record: dict[str, Any]) -> list[str]:
-    """Return a table of the differences from the model `record["against"]`, and the conclusion."""
-    target_type = get_target_type(record)
-    rows = [["domain", "compared", "difference", "95% interval"]]
-    for domain in [*record["domains"], {**record["overall"], "name": "overall"}]:
-        if domain["compared_count"]:
-            difference = report.format_metric(target_type, domain, "difference")
-            interval = report.format_interval(target_type, domain, "difference")
-            rows.append([domain["name"], str(domain["compared_count"]), difference, interval])
-    conclusion = report.describe_comparison(target_type, record["overall"], record["against"])
-    return [*report.align_columns(rows), "", conclusion] if len(rows) > 1 else [conclusion]
-
-
-def tabulate_metrics(record: dict[str, Any]) -> "DataFrame":
+def tabulate_metrics(record: Record) -> "DataFrame":
     """Return a row for each domain and one named "overall", and a column for each metric."""
     import pandas as pd
 
-    rows = {domain["name"]: domain for domain in record["domains"]} | {"overall": record["overall"]}
+    rows = {row["name"]: row for row in report.list_rows(record)}
     names = [name for name in record["overall"] if name != "classes"]
     return pd.DataFrame.from_dict(rows, "index")[names].apply(pd.to_numeric)
 
 
-def tabulate_column_drift(record: dict[str, Any]) -> "DataFrame":
+def tabulate_column_drift(record: Record) -> "DataFrame":
     """Return a row for each column, with its statistic, its mean distance and each domain's."""
     import pandas as pd
 
     rows = {
-        column["column"]: {key: column[key] for key in ("statistic", "distance")}
-        | column["by_domain"]
-        for column in record["column_drift"]
+        row["column"]: {key: row[key] for key in ("statistic", "distance")} | row["by_domain"]
+        for row in record["column_drift"]
     }
     return pd.DataFrame.from_dict(rows, "index")

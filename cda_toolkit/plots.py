@@ -2,9 +2,9 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -12,21 +12,22 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .evaluation.comparison import get_estimate
 from .evaluation.targets import get_target_type
-from .report import SHOWN_COLUMN_COUNT, format_method_name, format_metric
+from .report import SHOWN_COLUMN_COUNT, format_cell, format_method_name
 from .storage import PNG_SOFTWARE_TAG, Result
 
-P = ParamSpec("P")
-T = TypeVar("T")
-PanelFunction = Callable[[Axes], None]
-
 CLASS_COLOURS = "C0", "C1", "C2", "C3", "C4", "C5", "C6", "C8", "C9"  # grey is for all others
+KEYS_WITHOUT_LEGEND = "log_loss", "drift", "mean_prediction"
+
+# A decorator under which matplotlib draws a "$" in a name as text, and not as a formula.
+use_plain_text = matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})
 
 
-def use_plain_text(function: Callable[P, T]) -> Callable[P, T]:
-    """A decorator under which matplotlib draws a "$" in a name as text, and not as a formula."""
-    return matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})(function)
+class Panel(NamedTuple):
+    y_label: str
+    # The colour of each key of a domain to plot, or a function that draws the contents.
+    contents: Mapping[str, str] | Callable[[Axes, Result], None]
+    zero: Literal["limit", "line"] | None = None  # how the y axis shows 0
 
 
 @use_plain_text
@@ -37,7 +38,8 @@ def plot_accuracy(
     figure = Figure(figsize=(7.5, 3.8 if len(results) < 5 else 5), dpi=120, layout="constrained")
     axes = figure.subplots()
     draw_primary_metrics(axes, results, styles)
-    label_axes([axes], results[0], format_run_title(results[0], title))
+    axes.set(ylabel=get_target_type(results[0]).title)
+    label_axes([axes], results[0], title)
     figure.legend(loc="outside lower center", ncols=4 if len(results) < 3 else 3, frameon=False)
     return render_png(figure)
 
@@ -45,163 +47,106 @@ def plot_accuracy(
 @use_plain_text
 def plot_run(results: Sequence[Result], title: str, classes: Sequence[str]) -> bytes:
     """Return a run's PNG: the scores if there are any, drift, and the predictions."""
-    result = results[0]
+    result, target_type = results[0], get_target_type(results[0])
     if result["domains"][0]["drift"] is None:
         return plot_accuracy(results, title)
-    target_type = get_target_type(result)
-    draw_functions: list[PanelFunction] = []
+    panels = []
     if result[target_type.primary_metric] is not None:
-        draw_functions.append(partial(draw_primary_metrics, results=results))
+        panels.append(Panel(target_type.title, lambda axes, _: draw_primary_metrics(axes, results)))
         if result["overall"]:
-            draw_functions.append(partial(METRIC_PANELS[target_type.name][0], result=result))
-    draw_functions.append(partial(draw_drift, result=result))
+            panels.append(METRIC_PANELS[target_type.name][0])
+    panels.append(Panel("drift\n(1: like the sources)", {"drift": "0.2"}, "limit"))
     if result["column_drift"]:
-        draw_functions.append(partial(draw_column_drift, result=result))
-    draw_functions.append(
-        partial(PREDICTION_PANELS[target_type.name], result=result, classes=classes)
-    )
-    return render_png(stack_panels(draw_functions, result, format_run_title(result, title)))
+        panels.append(COLUMN_DRIFT_PANEL)
+    panels.append(PREDICTION_PANELS[target_type.name])
+    return render_png(stack_panels(panels, result | {"classes": classes}, title))
 
 
 @use_plain_text
-def plot_evaluation(record: dict[str, Any]) -> Figure:
-    """Return the figure of `--evaluate`: any metrics and comparison, and column drift."""
-    draw_functions = []
-    if record["overall"]["count"]:
-        draw_functions += METRIC_PANELS[get_target_type(record).name]
-    if record["against"]:
-        draw_functions.append(draw_difference)
-    if record["column_drift"] or not draw_functions:
-        draw_functions.append(draw_column_drift)
-    return stack_panels(
-        [partial(draw, result=record) for draw in draw_functions], record, record["input"]
-    )
-
-
-@use_plain_text
-def plot_walk_forward(record: dict[str, Any]) -> Figure:
-    """Return each model's score in each period, and its difference from the first model."""
+def plot_report(record: Result) -> Figure:
+    """Return the figure of an evaluation, or of the "models" of a walk-forward validation."""
     target_type = get_target_type(record)
-    runs = {name: record | scores for name, scores in record["models"].items()}
-    reference, *others = runs
-
-    def draw_scores(axes: Axes) -> None:
-        for index, (name, run) in enumerate(runs.items()):
-            draw_metric(axes, run, target_type.primary_metric, f"C{index}", f" {name[:16]}")
-        axes.set(ylabel=target_type.title)
-
-    def draw_differences(axes: Axes) -> None:
-        for index, name in enumerate(others, 1):
-            draw_metric(axes, runs[name], "difference", f"C{index}", f" {name[:16]}")
-        axes.axhline(0, color="0.45", lw=1)
-        axes.set(ylabel=f"{reference} minus\neach other model")
-
-    return stack_panels([draw_scores, draw_differences], runs[reference], record["input"])
+    if models := record.get("models"):
+        reference = next(iter(models))
+        scores = Panel(target_type.title, partial(draw_models, target_type.primary_metric))
+        y_label = f"{reference} minus\neach other model"
+        panels = [scores, Panel(y_label, partial(draw_models, "difference"), "line")]
+        return stack_panels(panels, record | models[reference], record["input"])
+    panels = [*METRIC_PANELS[target_type.name]] if record["overall"]["count"] else []
+    if record["against"]:
+        y_label = f"{target_type.title} minus\n{record['against'][-20:]}"
+        panels.append(Panel(y_label, {"difference": "C3"}, "line"))
+    if record["column_drift"] or not panels:
+        panels.append(COLUMN_DRIFT_PANEL)
+    return stack_panels(panels, record, record["input"])
 
 
-def stack_panels(draw_functions: Sequence[PanelFunction], result: Result, title: str) -> Figure:
-    """Return a figure with a panel for each of `draw_functions`, over the attribute of `result`."""
-    height = 0.8 + 1.8 * len(draw_functions)
+def stack_panels(panels: Sequence[Panel], result: Result, title: str) -> Figure:
+    """Return a figure of `panels`, one above the other, over the attribute of `result`."""
+    height = 0.8 + 1.8 * len(panels)
     figure = Figure(figsize=(9, height), dpi=120)
-    panels = list(figure.subplots(len(draw_functions), sharex=True, squeeze=False)[:, 0])
-    for axes, draw in zip(panels, draw_functions, strict=True):
-        draw(axes)
-    label_axes(panels, result, title)
-    for axes in panels:
+    figure.subplots(len(panels), sharex=True)
+    for axes, (y_label, contents, zero) in zip(figure.axes, panels, strict=True):
+        if callable(contents):
+            contents(axes, result)
+        else:
+            for key, colour in contents.items():
+                draw_metric(axes, result, key, colour)
+        axes.set(ylabel=y_label)
+        if zero == "limit":
+            axes.set(ylim=(0, 1.1 * axes.get_ylim()[1]))
+        elif zero == "line":
+            axes.axhline(0, color="0.45", lw=1)
+    label_axes(figure.axes, result, title)
+    for axes in figure.axes:
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
-    if panels[-1].xaxis.majorTicks[0].label1.get_rotation():  # long names of domains
+    if figure.axes[-1].xaxis.majorTicks[0].label1.get_rotation():  # long names of domains
         figure.set_layout_engine("constrained")
     else:  # fixed margins halve the time to render
         figure.subplots_adjust(left=0.1, right=0.73, bottom=0.6 / height, top=1 - 0.35 / height)
     return figure
 
 
-def format_run_title(result: Result, title: str) -> str:
-    return f"{title} (synthetic)" if result["data"]["origin"] == "synthetic" else title
-
-
-def has_numeric_attribute(result: Result) -> bool:
-    return all(domain["attribute"] is not None for domain in result["domains"])
-
-
 def get_positions(result: Result) -> list[float]:
     """Return each domain's x coordinate: its attribute value, or else its index."""
-    if has_numeric_attribute(result):
-        return [domain["attribute"] for domain in result["domains"]]
-    return list(range(len(result["domains"])))
+    values = [domain["attribute"] for domain in result["domains"]]
+    return list(range(len(values))) if None in values else values
+
+
+def draw_curve(axes: Axes, result: Result, values: Iterable[float | None], **style: Any) -> None:
+    """Plot one value for each domain, leaving out those that are None."""
+    pairs = zip(get_positions(result), values, strict=True)
+    if points := [(position, value) for position, value in pairs if value is not None]:
+        options: dict[str, Any] = {"marker": "o", "markersize": 3} | style
+        axes.plot(*zip(*points, strict=True), **options)
 
 
 def draw_primary_metrics(
     axes: Axes, results: Sequence[Result], styles: Sequence[dict[str, Any]] = ()
 ) -> None:
     target_type = get_target_type(results[0])
-    name = target_type.primary_metric
+    key = target_type.primary_metric
     for result, style in zip(results, styles or [{}] * len(results), strict=True):
-        label = f"{format_method_name(result)}, mean {format_metric(target_type, result, name)}"
-        values = [domain[name] for domain in result["domains"]]
-        draw_curve(axes, result, values, **{"label": label, **style})
-    axes.set(ylabel=target_type.title)
+        label = f"{format_method_name(result)}, mean {format_cell(target_type, result, key)}"
+        draw_curve(axes, result, [d[key] for d in result["domains"]], **{"label": label, **style})
 
 
-def draw_curve(axes: Axes, result: Result, values: Iterable[float | None], **style: Any) -> None:
-    """Plot one value for each domain, leaving out those that are None."""
-    pairs = zip(get_positions(result), values, strict=True)
-    points = [(position, value) for position, value in pairs if value is not None]
-    if points:
-        options: dict[str, Any] = {"marker": "o", "markersize": 3} | style
-        axes.plot(*zip(*points, strict=True), **options)
+def draw_metric(axes: Axes, result: Result, key: str, colour: str, title: str = "") -> None:
+    """Draw the value `key` of each domain, and its interval if it has one."""
+    target_type, domains, label = get_target_type(result), result["domains"], None
+    if key not in KEYS_WITHOUT_LEGEND:
+        title = title or target_type.metric_titles.get(key, key)
+        label = f"{title}, {format_cell(target_type, result['overall'], key)} overall"
+    draw_curve(axes, result, [domain[key] for domain in domains], color=colour, label=label)
+    limits = [[domain.get(f"{key}_{end}") for domain in domains] for end in ("low", "high")]
+    axes.vlines(get_positions(result), *np.array(limits, float), color=colour, alpha=0.3, lw=3)
 
 
-def label_y_axis(axes: Axes, label: str) -> None:
-    """Label an axis of values that are not negative, and start it at zero."""
-    axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]))
-
-
-def draw_metric(axes: Axes, result: Result, name: str, colour: str, title: str = "") -> None:
-    """Draw the metric `name` of each domain, and its interval if it has one."""
-    target_type = get_target_type(result)
-    title = title or target_type.metric_titles[name]
-    label = f"{title}, {format_metric(target_type, result['overall'], name)} overall"
-    values, lows, highs = zip(*(get_estimate(d, name) for d in result["domains"]), strict=True)
-    draw_curve(axes, result, values, color=colour, label=label)
-    limits = np.array([lows, highs], float)
-    axes.vlines(get_positions(result), *limits, color=colour, alpha=0.3, lw=3)
-
-
-def draw_rates(axes: Axes, result: Result) -> None:
-    colours = {"accuracy": "C0", "balanced_accuracy": "C1", "auc": "C2", "majority_rate": "0.6"}
-    for name, colour in colours.items():
-        draw_metric(axes, result, name, colour)
-    axes.set(ylabel="%")
-
-
-def draw_errors(axes: Axes, result: Result) -> None:
-    for name, colour in {"rmse": "C0", "mae": "C1", "baseline_rmse": "0.6"}.items():
-        draw_metric(axes, result, name, colour)
-    label_y_axis(axes, "error")
-
-
-def draw_bias(axes: Axes, result: Result) -> None:
-    draw_metric(axes, result, "bias", "0.2")
-    axes.axhline(0, color="0.45", lw=1)
-    axes.set(ylabel="prediction\nminus label")
-
-
-def draw_r2(axes: Axes, result: Result) -> None:
-    draw_metric(axes, result, "r2", "0.2")
-    axes.set(ylabel="R²")
-
-
-def draw_difference(axes: Axes, result: Result) -> None:
-    draw_metric(axes, result, "difference", "C3", "difference")
-    axes.axhline(0, color="0.45", lw=1)
-    axes.set(ylabel=f"{get_target_type(result).title} minus\n{result['against'][-20:]}")
-
-
-def draw_log_loss(axes: Axes, result: Result) -> None:
-    draw_curve(axes, result, [domain["log_loss"] for domain in result["domains"]], color="0.2")
-    label_y_axis(axes, "log loss")
+def draw_models(key: str, axes: Axes, record: Result) -> None:
+    for index, (name, scores) in enumerate(record["models"].items()):
+        if scores["overall"][key] is not None:  # the first has no difference from itself
+            draw_metric(axes, record | scores, key, f"C{index}", f" {name[:16]}")
 
 
 def draw_class_rates(axes: Axes, result: Result) -> None:
@@ -214,7 +159,7 @@ def draw_class_rates(axes: Axes, result: Result) -> None:
         recalls, precisions = ([s.get(key) for s in scores] for key in ("recall", "precision"))
         draw_curve(axes, result, recalls, color=colour, label=f" {name[:24]}")
         draw_curve(axes, result, precisions, color=colour, ls="--", lw=1, marker="x")
-    axes.set(ylabel="recall (%)\ndashed: precision", ylim=(-3, 103))
+    axes.set(ylim=(-3, 103))
 
 
 def draw_column_drift(axes: Axes, result: Result) -> None:
@@ -222,52 +167,49 @@ def draw_column_drift(axes: Axes, result: Result) -> None:
         distances = [column["by_domain"].get(domain["name"]) for domain in result["domains"]]
         label = f"{rank}. {column['column'][:24]} ({column['distance']:.2f})"
         draw_curve(axes, result, distances, label=label)
-    label_y_axis(axes, "column drift\n(0 to 1)")
 
 
-def draw_drift(axes: Axes, result: Result) -> None:
-    draw_curve(axes, result, [domain["drift"] for domain in result["domains"]], color="0.2")
-    label_y_axis(axes, "drift\n(1: like the sources)")
-
-
-def draw_mean_prediction(axes: Axes, result: Result, classes: Sequence[str]) -> None:
-    draw_curve(axes, result, [domain["mean_prediction"] for domain in result["domains"]])
-    axes.set(ylabel="mean prediction")
-
-
-def draw_class_proportions(axes: Axes, result: Result, classes: Sequence[str]) -> None:
-    """Stack the most frequently predicted classes, and the sum of the others."""
+def draw_class_proportions(axes: Axes, result: Result) -> None:
+    """Stack the most frequently predicted of `result["classes"]`, and the sum of the others."""
     percentages = 100 * np.array([domain["shares"] for domain in result["domains"]]).T
-    by_frequency = np.argsort(-percentages.sum(1), kind="stable")
-    shown = np.sort(by_frequency[: len(CLASS_COLOURS)])
+    shown = np.sort(np.argsort(-percentages.sum(1), kind="stable")[: len(CLASS_COLOURS)])
     layers = list(percentages[shown])
-    names = [f" {classes[index][:24]}" for index in shown]  # a legend omits a label like "_x"
-    if len(classes) > len(shown):
+    names = [f" {result['classes'][k][:24]}" for k in shown]  # a legend omits a label like "_x"
+    if len(percentages) > len(shown):
         layers.append(percentages.sum(0) - percentages[shown].sum(0))
         names.append(" other classes")
     colours = [*CLASS_COLOURS, "0.85"]
     axes.stackplot(get_positions(result), *layers, labels=names, colors=colours, alpha=0.8)
-    axes.set(ylabel="predicted (%)", ylim=(0, 100))
+    axes.set(ylim=(0, 100))
 
 
-# By target type: the panels of the metrics, and the panel of the predictions.
-METRIC_PANELS = {
-    "classes": [draw_rates, draw_log_loss, draw_class_rates],
-    "numbers": [draw_errors, draw_bias, draw_r2],
+COLUMN_DRIFT_PANEL = Panel("column drift\n(0 to 1)", draw_column_drift, "limit")
+METRIC_PANELS = {  # by the name of the target type
+    "classes": [
+        Panel("%", dict(accuracy="C0", balanced_accuracy="C1", auc="C2", majority_rate="0.6")),
+        Panel("log loss", {"log_loss": "0.2"}, "limit"),
+        Panel("recall (%)\ndashed: precision", draw_class_rates),
+    ],
+    "numbers": [
+        Panel("error", {"rmse": "C0", "mae": "C1", "baseline_rmse": "0.6"}, "limit"),
+        Panel("prediction\nminus label", {"bias": "0.2"}, "line"),
+        Panel("R²", {"r2": "0.2"}),
+    ],
 }
-PREDICTION_PANELS = {"classes": draw_class_proportions, "numbers": draw_mean_prediction}
+PREDICTION_PANELS = {
+    "classes": Panel("predicted (%)", draw_class_proportions),
+    "numbers": Panel("mean prediction", {"mean_prediction": "C0"}),
+}
 
 
-def label_axes(panels: list[Axes], result: Result, title: str) -> None:
+def label_axes(all_axes: list[Axes], result: Result, title: str) -> None:
     """Add the title, the attribute's axis, and a vertical line at each source and probe."""
     domains, positions = result["domains"], get_positions(result)
-    top, bottom = panels[0], panels[-1]
+    top, bottom = all_axes[0], all_axes[-1]
     for role, line_style in ("source", "-"), ("probe", ":"):
-        label: str | None = role
-        for position, domain in zip(positions, domains, strict=True):
-            if domain.get("role") == role:
-                top.axvline(position, color="0.45", ls=line_style, lw=1, zorder=0, label=label)
-                label = None
+        marked = [x for x, d in zip(positions, domains, strict=True) if d.get("role") == role]
+        for index, x in enumerate(marked):
+            top.axvline(x, color="0.45", ls=line_style, lw=1, zorder=0, label="" if index else role)
 
     names = [domain["name"] for domain in domains]
     has_few_values = len(names) <= 12 and not any(".." in name for name in names)
@@ -275,11 +217,11 @@ def label_axes(panels: list[Axes], result: Result, title: str) -> None:
         locator = dates.AutoDateLocator()
         bottom.xaxis.set_major_locator(locator)
         bottom.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
-    elif has_few_values or not has_numeric_attribute(result):
+    elif has_few_values or any(domain["attribute"] is None for domain in domains):
         bottom.set_xticks(positions, names, rotation=0 if sum(map(len, names)) < 60 else 90)
-    top.set(title=title)
+    top.set(title=f"{title} (synthetic)" if result["data"].get("origin") == "synthetic" else title)
     bottom.set(xlabel=result["data"]["attribute"])
-    for axes in panels:
+    for axes in all_axes:
         axes.spines[["top", "right"]].set_visible(False)
 
 

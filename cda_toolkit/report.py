@@ -1,10 +1,8 @@
 """A run's result as text for the terminal, and the parts that other reports share with it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from .evaluation import comparison
-from .evaluation.targets import Target, get_target_type
+from .evaluation.targets import Record, Target, get_target_type
 from .messages import format_name_list
 from .storage import Result
 
@@ -15,7 +13,9 @@ ORIGINS = {
     "synthetic": "synthetic data",
     "user's": "your own files",
 }
+HELPED, HARMED, UNSURE = "probably helped", "probably harmed", "cannot tell"
 UNITLESS_METRICS = "log_loss", "r2"  # the others are in percent, or in a numeric target's unit
+DIFFERENCE_HEADINGS = {"difference": "difference", "difference_interval": "95% interval"}
 MAX_CLASS_COLUMNS = 4  # with more classes, precision and recall are shown only overall
 MAX_CLASS_ROWS = 50
 SHOWN_COLUMN_COUNT = 6  # of the columns that drifted most
@@ -30,96 +30,87 @@ def format_percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 
-def format_metric(target_type: type[Target], record: dict[str, Any], name: str) -> str:
-    """Return the metric `name` of `record`. An earlier release did not store all metrics."""
-    if record.get(name) is None:
+def format_cell(target_type: type[Target], record: Record, key: str) -> str:
+    """Return `record[key]`, which an earlier release may not have stored, or "<key>_interval"."""
+    value = record.get(key)
+    if isinstance(value, str) or key.endswith("count"):
+        return str(value)
+    if (name := key.removesuffix("_interval")) != key:
+        low, high = (format_cell(target_type, record, f"{name}_{end}") for end in ("low", "high"))
+        return "-" if low == "-" else f"{low} to {high}"
+    if value is None:
         return "-"
-    return (
-        f"{record[name]:.3f}"
-        if name in UNITLESS_METRICS
-        else target_type.format_score(record[name])
-    )
+    return f"{value:.3f}" if key in UNITLESS_METRICS else target_type.format_score(value)
 
 
-def format_interval(target_type: type[Target], record: dict[str, Any], name: str) -> str:
-    low, high = (format_metric(target_type, record, f"{name}_{end}") for end in ("low", "high"))
-    return "-" if low == "-" else f"{low} to {high}"
+def format_table(target_type: type[Target], *blocks: tuple[list[Record], Record]) -> list[str]:
+    """Return the lines of `blocks` side by side. Each is its rows, and its headings by key."""
+    columns = []
+    for rows, headings in blocks:
+        for key, heading in headings.items():
+            cells = [heading, *(format_cell(target_type, row, key) for row in rows)]
+            width = max(map(len, cells))
+            columns.append([cell.rjust(width) for cell in cells])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
-def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return the lines of a table with right-aligned cells."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+def list_rows(record: Record) -> list[Record]:
+    """Return the scores of each domain of `record`, and then its "overall" scores."""
+    return [*record["domains"], record["overall"] | {"name": "overall"}]
 
 
 def format_report(results: Sequence[Result], title: str, finding_names: Iterable[str]) -> str:
-    """Return the table of scores and its notes.
+    """Return the scores of `results`: a run's, and then any baseline's.
 
-    Args:
-        results: the run's result, optionally followed by that of its baseline.
-        title: the `title` of its settings.
-        finding_names: the keys that the method's `findings` hook added to the result.
+    `finding_names` are the keys that the method's `findings` hook added to the result.
     """
     result = results[0]
     lines = [f"{title}, on {ORIGINS[result['data']['origin']]}", ""]
-    lines += [*align_columns(build_score_rows(results)), "", *describe_scores(results)]
+    lines += [*format_scores(results), "", *describe_scores(results)]
     if result["overall"] and result["overall"]["count"]:
         lines += ["", *format_metrics(result), ""]
     lines += describe_column_drift(result)
-    for name in finding_names:
-        if name in result:
-            lines.append(describe_finding(format_method_name(result), name, result[name]))
+    lines += [describe_finding(result, name) for name in finding_names if name in result]
     lines.append(f"Training took {result['seconds']:.0f} s on {result['device']}.")
     if len(results) > 1 and (verdict := result.get("verdict")):
         lines += ["", f"Did adaptation help? {verdict['says'].capitalize()}.", verdict["why"]]
     return "\n".join(lines)
 
 
-def is_off_grid(domain: dict[str, Any]) -> bool:
+def is_off_grid(domain: Record) -> bool:
     """Return whether `domain` is a probe that is scored but not counted in the mean."""
     return domain["role"] == "probe" and domain["count"] > 0 and not domain["in_mean"]
 
 
-def build_score_rows(results: Sequence[Result]) -> list[list[str]]:
-    """Return a header and a row for each domain, with two columns for each result."""
-
+def format_scores(results: Sequence[Result]) -> list[str]:
+    """Return a table with a row for each domain, and two columns for each result."""
     target_type = get_target_type(results[0])
-
-    def format_scores(records: Sequence[Result], names: Iterable[str]) -> list[str]:
-        *own_names, constant_name = names
-        cells = [format_metric(target_type, r, name) for r in records for name in own_names]
-        return [*cells, format_metric(target_type, records[0], constant_name)]
-
-    _, second_title, constant_title = (
-        target_type.metric_titles[name] for name in target_type.summary_names
-    )
-    headings = [text for result in results for text in (format_method_name(result), second_title)]
-    rows = [["domain", "role", "scored", *headings, constant_title]]
-    for records in zip(*(result["domains"] for result in results), strict=True):
-        domain = records[0]
-        role = "probe*" if is_off_grid(domain) else domain["role"]
-        scores = format_scores(records, target_type.summary_names)
-        rows.append([domain["name"], role, str(domain["count"]), *scores])
-    if results[0][target_type.primary_metric] is not None:
-        rows.append(["mean", "", "", *format_scores(results, target_type.summary_names.values())])
-        worst = [text for r in results for text in (format_metric(target_type, r, "worst"), "")]
-        rows.append(["worst", "", "", *worst, ""])
-    return rows
+    titles, mean_names = target_type.metric_titles, target_type.summary_names
+    primary, secondary, constant = mean_names
+    blank_row = dict.fromkeys(["role", "count", *mean_names], "")
+    blocks = []
+    for result in results:
+        rows = [d | {"role": "probe*"} if is_off_grid(d) else d for d in result["domains"]]
+        if results[0][primary] is not None:
+            means = {key: result.get(name) for key, name in mean_names.items()}
+            rows.append(blank_row | {"name": "mean", **means})
+            rows.append(blank_row | {"name": "worst", primary: result.get("worst")})
+        blocks.append((rows, {primary: format_method_name(result), secondary: titles[secondary]}))
+    first = blocks[0][0], {"name": "domain", "role": "role", "count": "scored"}
+    return format_table(target_type, first, *blocks, (blocks[0][0], {constant: titles[constant]}))
 
 
 def describe_scores(results: Sequence[Result]) -> list[str]:
     """Return the notes under the table."""
     result, *baselines = results
     target_type = get_target_type(result)
-    title = target_type.title
     if result[target_type.primary_metric] is None:
         lines = ["Trained, but there is nothing labelled to score beyond the sources."]
     else:
+        protocol = f"of the last checkpoint on held-out {result['scored_on']} samples"
         if result["config"]["backtest"]:
-            lines = [f"{title} in a back-test: the scored samples were also unlabelled probes."]
-        else:
-            samples = f"held-out {result['scored_on']} samples"
-            lines = [f"{title} of the last checkpoint on {samples}."]
+            protocol = "in a back-test: the scored samples were also unlabelled probes"
+        lines = [f"{target_type.title} {protocol}."]
         domains = result["domains"]
         if not any(domain["in_mean"] and domain["role"] == "source" for domain in domains):
             off_grid = " and off-grid probes (*)" if any(map(is_off_grid, domains)) else ""
@@ -135,87 +126,67 @@ def describe_scores(results: Sequence[Result]) -> list[str]:
     return lines
 
 
-def describe_finding(method_name: str, name: str, value: Any) -> str:
+def describe_finding(result: Result, name: str) -> str:
+    value = result[name]
     if isinstance(value, list):
         value = ", ".join(map(str, value))
     elif str(value).endswith("."):  # it is already a sentence
         return str(value)
-    return f"The {name} that {method_name} found: {value}."
+    return f"The {name} that {format_method_name(result)} found: {value}."
 
 
 def describe_comparison(
-    target_type: type[Target], scores: dict[str, Any], other_name: str, name: str = "this model"
-) -> str:
-    """Return the conclusion from `scores`, which `comparison.compare_decisions` describes."""
+    target_type: type[Target], scores: Record, other_name: str, name: str = "this model"
+) -> tuple[str, str]:
+    """Return the conclusion from the `scores` of `compare_decisions`, and a sentence on it."""
+    low, high = scores["difference_low"], scores["difference_high"]
     if scores["difference"] is None:
         text = f"No label compares {name} with {other_name}."
-        if scores["difference_high"] is None:
-            return text
-        return (
-            f"{text} They disagree on {scores['disagreement']:.1f}% of the unlabelled samples, "
-            "so their accuracies differ by at most that."
-        )
-    conclusion = {
-        comparison.HELPED: f"{name} is better than {other_name}",
-        comparison.HARMED: f"{name} is worse than {other_name}",
-        comparison.UNSURE: f"{name} and {other_name} do not differ significantly",
-    }[comparison.find_conclusion(target_type, scores)]
-    return (
-        f"On {scores['compared_count']:,} labelled samples, {conclusion}: the difference in "
-        f"{target_type.metric_titles[target_type.primary_metric]} is "
-        f"{format_metric(target_type, scores, 'difference')} "
-        f"(95% interval {format_interval(target_type, scores, 'difference')})."
-    )
+        if high is not None:
+            text += f" They disagree on {scores['disagreement']:.1f}% of the unlabelled samples,"
+            text += " so their accuracies differ by at most that."
+        return UNSURE, text
+    if low is None or low <= 0 <= high:
+        conclusion, text = UNSURE, f"{name} and {other_name} do not differ significantly"
+    elif (low > 0) == target_type.is_higher_better:
+        conclusion, text = HELPED, f"{name} is better than {other_name}"
+    else:
+        conclusion, text = HARMED, f"{name} is worse than {other_name}"
+    value, interval = (format_cell(target_type, scores, key) for key in DIFFERENCE_HEADINGS)
+    title = target_type.metric_titles[target_type.primary_metric]
+    text += f": the difference in {title} is {value} (95% interval {interval})."
+    return conclusion, f"On {scores['compared_count']:,} labelled samples, {text}"
 
 
-def format_metrics(record: dict[str, Any]) -> list[str]:
-    """Return a table of the metrics of each scored target domain, and one of each class's."""
-    scored = [d for d in record["domains"] if d["count"] and d.get("in_mean", True)]
-    scored.append({**record["overall"], "name": "overall"})
+def format_metrics(record: Record) -> list[str]:
+    """Return a table of the metrics of each scored target domain, and one of any classes'."""
     target_type = get_target_type(record)
-    primary_title, *titles = target_type.metric_titles.values()
-    rows = [["domain", "scored", primary_title, "95% interval", *titles]]
-    for domain in scored:
-        primary, *cells = (
-            format_metric(target_type, domain, name) for name in target_type.metric_titles
-        )
-        interval = format_interval(target_type, domain, target_type.primary_metric)
-        rows.append([domain["name"], str(domain["count"]), primary, interval, *cells])
-    return align_columns(rows) + format_class_metrics(scored)
+    rows = [row for row in list_rows(record) if row["count"] and row.get("in_mean", True)]
+    primary = target_type.primary_metric
+    headings = {"name": "domain", "count": "scored", primary: target_type.metric_titles[primary]}
+    headings |= {f"{primary}_interval": "95% interval", **target_type.metric_titles}
+    lines = format_table(target_type, (rows, headings))
+    classes = record["overall"].get("classes", {})
 
+    def format_rates(row: Record, name: str) -> str:
+        precision, recall = map(row["classes"].get(name, {}).get, ["precision", "recall"])
+        return f"{format_percent(precision)} / {format_percent(recall):>5}"
 
-def format_class_metrics(scored: Sequence[dict[str, Any]]) -> list[str]:
-    """Return a table of any classes' precision and recall. The last of `scored` is "overall"."""
-
-    def format_rates(scores: dict[str, Any]) -> list[str]:
-        return [format_percent(scores.get(name)) for name in ("precision", "recall")]
-
-    classes = scored[-1].get("classes")
-    if not classes:
-        return []
-    if len(classes) <= MAX_CLASS_COLUMNS:
-        rows = [["precision / recall", *classes]]
-        for domain in scored:
-            rates = [format_rates(domain["classes"].get(name, {})) for name in classes]
-            rows.append([domain["name"], *(f"{first} / {second:>5}" for first, second in rates)])
-        return ["", *align_columns(rows)]
-    rows = [["class", "scored", "precision", "recall", "AP"]]
-    rows += [
-        [
-            name,
-            str(scores["count"]),
-            *format_rates(scores),
-            format_percent(scores.get("average_precision")),
-        ]
-        for name, scores in classes.items()
-    ]
-    lines = ["", *align_columns(rows[: 1 + MAX_CLASS_ROWS])]
-    if len(classes) > MAX_CLASS_ROWS:
-        lines.append(f"The JSON file has {len(classes) - MAX_CLASS_ROWS:,} more classes.")
+    if len(classes) > MAX_CLASS_COLUMNS:
+        rows = [scores | {"name": name} for name, scores in classes.items()][:MAX_CLASS_ROWS]
+        headings = {"name": "class", "count": "scored"}
+        headings |= {"precision": "precision", "recall": "recall", "average_precision": "AP"}
+        lines += ["", *format_table(target_type, (rows, headings))]
+        if len(classes) > MAX_CLASS_ROWS:
+            lines.append(f"The JSON file has {len(classes) - MAX_CLASS_ROWS:,} more classes.")
+    elif classes:
+        rates = [{name: format_rates(row, name) for name in classes} for row in rows]
+        blocks = (rows, {"name": "precision / recall"}), (rates, {name: name for name in classes})
+        lines += ["", *format_table(target_type, *blocks)]
     return lines
 
 
-def describe_column_drift(record: dict[str, Any]) -> list[str]:
+def describe_column_drift(record: Record) -> list[str]:
     columns = record["column_drift"][:SHOWN_COLUMN_COUNT]
     entries = [f"{column['column']} ({column['distance']:.2f})" for column in columns]
     return [f"Columns that drifted most, from 0 to 1: {', '.join(entries)}."] if entries else []

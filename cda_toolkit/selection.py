@@ -22,8 +22,8 @@ def select_samples(
 ) -> Tensor:
     """Return the indices of `count` samples of `inputs`, from the indices `pool` or from all.
 
-    They are to train on or, with `other`, to compare the two models. Unless they are a fair sample,
-    they are added to `model.selected_hashes`.
+    They are to train on or, with `other`, a uniform sample of the rows where the models disagree.
+    Unless they are a fair sample, they are added to `model.selected_hashes`.
     """
     indices = torch.arange(len(inputs.samples)) if pool is None else pool
     if isinstance(count, bool) or not isinstance(count, Integral) or not 0 < count <= len(indices):
@@ -38,7 +38,15 @@ def select_samples(
         decisions = model.target.decide(model.compute_outputs(inputs))
         is_discordant = model.target.find_disagreements(decisions, other.values)
         discordant = indices[torch.from_numpy(is_discordant)[indices]]
-        selected = sample_discordant_rows(discordant, int(count), model.config["seed"])
+        if not len(discordant):
+            raise ValueError(
+                "the two models agree on every unlabelled row, so no label can compare them"
+            )
+        if len(discordant) < count:
+            warnings.warn(f"the two models disagree on only {len(discordant):,} rows", stacklevel=3)
+        generator = torch.Generator().manual_seed(model.config["seed"])
+        order = torch.randperm(len(discordant), generator=generator)
+        selected = discordant[order[:count].sort().values]
         is_fair = len(discordant) == len(indices)
     if not is_fair:
         counts = Counter(model.hash_rows(inputs.take(selected)).tolist())
@@ -46,24 +54,7 @@ def select_samples(
     return selected
 
 
-def sample_discordant_rows(indices: Tensor, count: int, seed: int) -> Tensor:
-    """Return a uniform sample of `indices`, the rows where two models disagree, ascending."""
-    if not len(indices):
-        raise ValueError(
-            "the two models agree on every unlabelled row, so no label can compare them"
-        )
-    if len(indices) < count:
-        warnings.warn(f"the two models disagree on only {len(indices):,} rows", stacklevel=4)
-    order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(seed))
-    return indices[order[:count].sort().values]
-
-
 def select_training_rows(model: TableModel, inputs: Inputs, indices: Tensor, count: int) -> Tensor:
-    attribute = inputs.attribute
-    if attribute is None:
-        attribute = torch.full((len(inputs.samples),), torch.nan)
-    attribute = attribute[indices]
-
     def describe_rows(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         selected = inputs.take(indices[rows])
         if model.front is None:  # pixels say little, so only the predictions count
@@ -75,5 +66,6 @@ def select_training_rows(model: TableModel, inputs: Inputs, indices: Tensor, cou
             return x, p, learner.compute_uncertainty(p)
         return x * predictor.importances.cpu().sqrt(), *predictor.describe_outputs(p)
 
-    seed = model.config["seed"]
-    return indices[learner.select_rows(describe_rows, attribute, count, seed)]
+    blank = torch.full((len(indices),), torch.nan)
+    attribute = blank if inputs.attribute is None else inputs.attribute[indices]
+    return indices[learner.select_rows(describe_rows, attribute, count, model.config["seed"])]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_regressor
-from sklearn.model_selection import TimeSeriesSplit
 from sklearn.pipeline import Pipeline
 from sklearn.utils.parallel import Parallel, delayed
 
@@ -18,18 +17,14 @@ import cda
 
 from . import frames, report
 from .estimator import DriftEstimator
-from .evaluate import Report, describe_input, tabulate_metrics
-from .evaluation.intervals import Estimate
-from .evaluation.targets import Target, create_target, get_target_type
+from .evaluate import Report, tabulate_metrics
+from .evaluation.targets import Record, create_target, get_target_type
 from .messages import InputError, create_progress_bar, format_name_list
 from .model import DriftWarning
 from .settings import TableSettings
 from .table import Table
 from .table.periods import Periods, read_periods
 from .table.preparation import parse_target
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 REFITTED, FROZEN = "refitted", "frozen"
 
@@ -63,18 +58,26 @@ class WalkForward(Report):
     """Each model's score in each period, and its difference from the refitted model."""
 
     def __repr__(self) -> str:
-        return format_walk_forward(self.record)
+        record, target_type = self.record, get_target_type(self.record)
+        primary, runs = target_type.primary_metric, record["models"]
+        headings = {name: {primary: name, **report.DIFFERENCE_HEADINGS} for name in runs}
+        headings[REFITTED] = {"name": "period", "count": "scored", primary: REFITTED}
+        blocks = [(report.list_rows(run), headings[name]) for name, run in runs.items()]
+        lines = [f"note: {note}" for note in record["notes"]]
+        delay = f"with labels {record['delay']} period(s) late"
+        lines += [f"{target_type.title} on {record['input']}, {delay}", ""]
+        lines += report.format_table(target_type, *blocks)
+        lines += ["", f"A difference is {REFITTED} minus the model before it."]
+        for name in list(runs)[1:]:
+            scores = runs[name]["overall"] | {"compared_count": runs[name]["overall"]["count"]}
+            lines.append(report.describe_comparison(target_type, scores, name, REFITTED)[1])
+        return "\n".join(lines)
 
     @property
     def metrics(self) -> pd.DataFrame:
         """A row for each model and period, or "overall". `difference` is refitted minus model."""
         tables = {name: tabulate_metrics(run) for name, run in self.record["models"].items()}
         return pd.concat(tables, names=["model", "period"])
-
-    def plot(self) -> "Figure":
-        from . import plots  # matplotlib is slow to import
-
-        return plots.plot_walk_forward(self.record)
 
 
 def walk_forward_validate(
@@ -107,28 +110,26 @@ def walk_forward_validate(
     labels = frames.convert_labels(y, len(frame))
     ordered, attribute_name = frames.resolve_attribute(frame, attribute)
     label_name, rows = frames.build_table(ordered, labels)
-
-    def bind_estimator(model: Any) -> FitAndPredict:
-        features = frame
-        if not isinstance(get_final_step(model), DriftEstimator):  # which leaves out both itself
-            takes_attribute = isinstance(model, Pipeline) or hasattr(model, "attribute")
-            unused_names = [label_name] if takes_attribute else [label_name, attribute_name]
-            features = frame.drop(columns=unused_names, errors="ignore")
-        return partial(fit_and_predict_frame, model, features, labels)
-
     settings = TableSettings(
         label=label_name, attribute=attribute_name, regression=is_regressor(estimator)
     )
-    others = {str(name): bind_estimator(model) for name, model in (baselines or {}).items()}
-    return replay_history(settings, rows, bind_estimator(estimator), others, period, delay, n_jobs)
+    fit = partial(fit_and_predict_frame, frame, labels, settings)
+    others = {str(name): partial(fit, model) for name, model in (baselines or {}).items()}
+    return replay_history(settings, rows, partial(fit, estimator), others, period, delay, n_jobs)
 
 
 def get_final_step(estimator: Any) -> Any:
     return estimator[-1] if isinstance(estimator, Pipeline) else estimator
 
 
-def fit_and_predict_frame(estimator: Any, X: pd.DataFrame, y: pd.Series, fold: Fold) -> np.ndarray:
-    rows = fold.known if isinstance(get_final_step(estimator), DriftEstimator) else fold.labelled
+def fit_and_predict_frame(
+    X: pd.DataFrame, y: pd.Series, settings: TableSettings, estimator: Any, fold: Fold
+) -> np.ndarray:
+    rows = fold.known
+    if not isinstance(get_final_step(estimator), DriftEstimator):  # which excludes both itself
+        takes_attribute = isinstance(estimator, Pipeline) or hasattr(estimator, "attribute")
+        unused = [settings.label] if takes_attribute else [settings.label, settings.attribute]
+        X, rows = X.drop(columns=unused, errors="ignore"), fold.labelled
     labels = y.iloc[fold.labelled].infer_objects().reindex(rows)
     return clone(estimator).fit(X.iloc[rows], labels).predict(X.iloc[fold.scored])
 
@@ -153,7 +154,7 @@ def replay_history(
     labels, classes, label_format, _ = parsed.encode(is_labelled, is_labelled)
     target = create_target(classes, label_format)
 
-    folds = split_history(periods, labels, is_labelled, int(delay))
+    folds, notes = split_history(periods, labels, is_labelled, int(delay))
     scored = np.concatenate([fold.scored for fold in folds])
     # The frozen model is the first refitted one, so that fit predicts every period.
     jobs = [(FROZEN, model, replace(folds[0], scored=scored))]
@@ -168,41 +169,42 @@ def replay_history(
     parts[REFITTED].insert(0, parts[FROZEN][0][: len(folds[0].scored)])
 
     decisions = {name: target.encode(np.concatenate(part)) for name, part in parts.items()}
-    scored_periods = replace(periods, indices=periods.indices[scored])
-    return WalkForward(
-        {
-            **describe_input(Path(rows.name).name, periods, target),
-            "period": period if isinstance(period, str) else int(period),
-            "delay": int(delay),
-            "models": {
-                name: score_decisions(
-                    target, values, decisions[REFITTED], labels[scored], scored_periods
-                )
-                for name, values in decisions.items()
-            },
-            "notes": [*periods.notes, *describe_skipped_periods(periods, folds)],
-        }
-    )
+    labels = labels[scored]
+
+    def score_rows(name: str, indices: np.ndarray) -> Record:
+        own, refitted, y = decisions[name][indices], decisions[REFITTED][indices], labels[indices]
+        difference = target.estimate_difference(refitted, own, y, np.ones(len(y), bool))
+        scores = {"count": len(y), **target.estimate_primary_metric(own, y)}
+        return scores | (dict.fromkeys(difference) if name == REFITTED else difference)
+
+    score_domains = replace(periods, indices=periods.indices[scored]).score_domains
+    entries = {
+        "period": period if isinstance(period, str) else int(period),
+        "delay": int(delay),
+        "models": {name: score_domains(partial(score_rows, name)) for name in decisions},
+        "notes": notes,
+    }
+    return WalkForward.create(Path(rows.name).name, periods, target, entries)
 
 
 def split_history(
     periods: Periods, labels: np.ndarray, is_labelled: np.ndarray, delay: int
-) -> list[Fold]:
-    """Return a fold for each period, once two distinct labels have arrived.
+) -> tuple[list[Fold], list[str]]:
+    """Return a fold for each period, once two distinct labels have arrived, and notes.
 
     A period is scored only if half of its rows have labels, as fewer may have been selected.
     """
     names, indices = list(periods.attribute_by_domain), periods.indices
     folds: list[Fold] = []
-    if len(names) > delay + 1:
-        # One more, empty period, because the splitter refuses to make a single split.
-        splitter = TimeSeriesSplit(len(names) - delay, test_size=1, gap=delay)
-        for labelled_periods, (index,) in splitter.split(range(len(names) + 1)):
-            scored = np.flatnonzero(is_labelled & (indices == index))
-            if len(scored) >= max(1, (indices == index).sum() / 2):
-                fold = Fold(names[index], index, labelled_periods[-1], indices, is_labelled, scored)
-                if folds or len(np.unique(labels[fold.labelled])) > 1:
-                    folds.append(fold)
+    skipped = []
+    for index in range(delay + 1, len(names)):
+        scored = np.flatnonzero(is_labelled & (indices == index))
+        fold = Fold(names[index], index, index - delay - 1, indices, is_labelled, scored)
+        if len(scored) >= max(1, (indices == index).sum() / 2):
+            if folds or len(np.unique(labels[fold.labelled])) > 1:
+                folds.append(fold)
+        elif folds and index in indices:
+            skipped.append(fold.name)
     if not folds:
         raise ValueError(
             f"no period can be scored: {periods.attribute_name} spans {len(names)} period(s), and "
@@ -210,15 +212,8 @@ def split_history(
             f"{delay + 1} or more after those that give two distinct labels to train on; give a "
             "shorter period or delay"
         )
-    return folds
-
-
-def describe_skipped_periods(periods: Periods, folds: list[Fold]) -> list[str]:
-    names = list(periods.group_rows())
-    scored_names = {fold.name for fold in folds}
-    skipped = [name for name in names[names.index(folds[0].name) :] if name not in scored_names]
     note = f"most rows are unlabelled, so these are not scored: {format_name_list(skipped)}"
-    return [note] if skipped else []
+    return folds, [*periods.notes, note] if skipped else [*periods.notes]
 
 
 def run_job(name: str, model: FitAndPredict, fold: Fold) -> np.ndarray:
@@ -226,75 +221,6 @@ def run_job(name: str, model: FitAndPredict, fold: Fold) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=DriftWarning):
             return np.asarray(model(fold))
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"the {name} model of the period {fold.name} failed, with {len(fold.labelled):,} "
-            "labelled rows to train on: ",
-            error,
-        ) from error
-
-
-def score_decisions(
-    target: Target,
-    decisions: np.ndarray,
-    refitted: np.ndarray,
-    labels: np.ndarray,
-    periods: Periods,
-) -> dict[str, Any]:
-    """Return one model's "overall" scores, and those of its "domains". The arrays are (N,)."""
-
-    def score_rows(rows: np.ndarray) -> dict[str, Any]:
-        is_labelled = np.ones(len(rows), bool)
-        difference = target.estimate_difference(
-            refitted[rows], decisions[rows], labels[rows], is_labelled
-        )
-        return {
-            "count": len(rows),
-            **target.estimate_primary_metric(decisions[rows], labels[rows]).to_record(
-                target.primary_metric
-            ),
-            **(Estimate() if decisions is refitted else difference).to_record("difference"),
-        }
-
-    return {
-        "overall": score_rows(np.arange(len(labels))),
-        "domains": [
-            {"name": name, "attribute": periods.attribute_by_domain[name], **score_rows(rows)}
-            for name, rows in periods.group_rows().items()
-        ],
-    }
-
-
-def format_walk_forward(record: dict[str, Any]) -> str:
-    """Return the text of `--walk-forward`: the scores, and each comparison's conclusion."""
-    target_type = get_target_type(record)
-    runs = record["models"]
-    reference, *others = runs
-    headings = [text for name in others for text in (name, "difference", "95% interval")]
-    rows = [["period", "scored", reference, *headings]]
-    scores_by_model = [
-        [*run["domains"], run["overall"] | {"name": "overall"}] for run in runs.values()
-    ]
-    for first, *other_scores in zip(*scores_by_model, strict=True):
-        cells = [report.format_metric(target_type, first, target_type.primary_metric)]
-        for scores in other_scores:
-            cells += [
-                report.format_metric(target_type, scores, name)
-                for name in (target_type.primary_metric, "difference")
-            ]
-            cells.append(report.format_interval(target_type, scores, "difference"))
-        rows.append([first["name"], str(first["count"]), *cells])
-    lines = [f"note: {note}" for note in record["notes"]]
-    lines += [
-        f"{target_type.title} on {record['input']}, with labels {record['delay']} period(s) late",
-        "",
-    ]
-    lines += [
-        *report.align_columns(rows),
-        "",
-        f"A difference is {reference} minus the model before it.",
-    ]
-    for name in others:
-        scores = runs[name]["overall"]
-        scores = scores | {"compared_count": scores["count"]}
-        lines.append(report.describe_comparison(target_type, scores, name, reference))
-    return "\n".join(lines)
+        failure = f"the {name} model of the period {fold.name} failed"
+        training = f"with {len(fold.labelled):,} labelled rows to train on"
+        raise InputError(f"{failure}, {training}: ", error) from error

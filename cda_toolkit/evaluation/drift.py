@@ -62,37 +62,25 @@ def compute_js_distance(a: Tensor, b: Tensor) -> float:
 
 
 def rank_columns(
-    schema: Columns,
-    reference: Tensor,
-    samples: Mapping[str, Tensor],
-    ranked_domains: Collection[str],
+    schema: Columns, reference: Tensor, samples: Mapping[str, Tensor], sources: Collection[str] = ()
 ) -> list[dict[str, Any]]:
     """Return each column's distance from the sources, with the largest first.
 
-    Both statistics run from 0, for equal distributions, to 1, for disjoint ones.
-
-    Args:
-        reference: raw rows (N, width) of the sources. Only each column's distribution matters.
-        samples: raw rows (M, width) of each domain, by its name.
-        ranked_domains: the domains over which "distance" is the mean.
+    Both statistics run from 0, for equal distributions, to 1, for disjoint ones. `reference` and
+    each domain's `samples` are raw rows (n, width). The mean "distance" excludes the `sources`,
+    unless there is no other domain.
     """
-    distances = {
-        domain: compute_ks_statistics(reference, rows).tolist() for domain, rows in samples.items()
-    }
-    records = []
-    for index, (name, categories) in enumerate(schema.columns.items()):
-        if categories:
-            for domain, rows in samples.items():
-                distances[domain][index] = compute_js_distance(reference[:, index], rows[:, index])
-        by_domain = {domain: round(distances[domain][index], 4) for domain in samples}
-        records.append(
-            {
-                "column": name,
-                "statistic": "Jensen-Shannon" if categories else "Kolmogorov-Smirnov",
-                "distance": round(fmean(by_domain[domain] for domain in ranked_domains), 4),
-                "by_domain": by_domain,
-            }
-        )
+    ranked_domains = [domain for domain in samples if domain not in sources] or samples
+    ks = {domain: compute_ks_statistics(reference, x).tolist() for domain, x in samples.items()}
+    records: list[dict[str, Any]] = []
+    for i, (name, categories) in enumerate(schema.columns.items()):
+        by_domain = {}
+        for domain, x in samples.items():
+            value = compute_js_distance(reference[:, i], x[:, i]) if categories else ks[domain][i]
+            by_domain[domain] = round(value, 4)
+        statistic = "Jensen-Shannon" if categories else "Kolmogorov-Smirnov"
+        mean = round(fmean(by_domain[domain] for domain in ranked_domains), 4)
+        records.append(dict(column=name, statistic=statistic, distance=mean, by_domain=by_domain))
     return sorted(records, key=lambda record: -record["distance"])
 
 

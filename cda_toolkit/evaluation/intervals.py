@@ -1,51 +1,49 @@
-"""Estimates with 95% confidence intervals. Each assumes that its rows are independent."""
+"""Estimates with 95% confidence intervals. Each assumes that its rows are independent.
 
-from typing import NamedTuple
+The arguments are arrays (N,): a model's `decisions`, any other model's `others`, and the `labels`.
+"""
+
+from itertools import zip_longest
 
 import numpy as np
 
 Z = 1.959964  # the 97.5th percentile of the normal distribution
 
-
-class Estimate(NamedTuple):
-    """None stands for what the rows are too few to give."""
-
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
-
-    def to_record(self, name: str) -> dict[str, float | None]:
-        return dict(zip([name, f"{name}_low", f"{name}_high"], self, strict=True))
+Estimate = dict[str, float | None]  # None stands for what the rows are too few to give
 
 
-def estimate_accuracy(is_correct: np.ndarray) -> Estimate:
+def create_estimate(name: str, *values: float | None) -> Estimate:
+    """Return the first of `values` as `name`, and the limits of its interval, if they follow."""
+    return dict(zip_longest([name, f"{name}_low", f"{name}_high"], values))
+
+
+def estimate_accuracy(decisions: np.ndarray, labels: np.ndarray) -> Estimate:
     """Return the accuracy in percent, with Wilson's score interval."""
+    if not len(labels):
+        return create_estimate("accuracy")
     from scipy.stats import binomtest
 
-    if not len(is_correct):
-        return Estimate()
-    test = binomtest(int(is_correct.sum()), len(is_correct))
+    test = binomtest(int((decisions == labels).sum()), len(labels))
     low, high = test.proportion_ci(method="wilson")
-    return Estimate(100 * test.statistic, 100 * float(low), 100 * float(high))
+    return create_estimate("accuracy", 100 * test.statistic, 100 * float(low), 100 * float(high))
 
 
-def estimate_accuracy_difference(outcomes: np.ndarray, is_discordant: np.ndarray) -> Estimate:
-    """Return one classifier's accuracy minus another's, in points.
+def estimate_accuracy_difference(
+    decisions: np.ndarray, others: np.ndarray, labels: np.ndarray, is_labelled: np.ndarray
+) -> Estimate:
+    """Return one classifier's accuracy minus another's, in points, over all N rows.
 
-    They differ only where they disagree, so the difference is the disagreement rate times the mean
-    outcome there. With no outcomes, that rate bounds it. Z^2 / 2 is added to the count of each
-    outcome (Agresti and Coull, 1998).
-
-    Args:
-        outcomes: for a uniform sample of the discordant rows, or for all of them: 1 where only the
-            first classifier is correct, -1 where only the second is, and 0 where neither is.
-        is_discordant: whether they disagree on each row, labelled or not.
+    It is their disagreement rate times the mean outcome (1, -1 or 0) where they disagree, so only a
+    uniform sample of those rows needs labels. With no outcomes, that rate bounds it. Z^2 / 2 is
+    added to the count of each outcome (Agresti and Coull, 1998).
     """
-    if not len(is_discordant):
-        return Estimate()
+    if not len(labels):
+        return create_estimate("difference")
+    is_discordant = decisions != others
+    outcomes = ((decisions == labels).astype(int) - (others == labels))[is_discordant & is_labelled]
     rate = float(is_discordant.mean())
     if rate and not len(outcomes):
-        return Estimate(None, -100 * rate, 100 * rate)
+        return create_estimate("difference", None, -100 * rate, 100 * rate)
     count, row_count = len(outcomes) + Z**2, len(is_discordant) + Z**2
     mean = outcomes.sum() / count
     mean_variance = ((np.count_nonzero(outcomes) + Z**2) / count - mean**2) / count
@@ -53,37 +51,34 @@ def estimate_accuracy_difference(outcomes: np.ndarray, is_discordant: np.ndarray
     rate_variance = adjusted_rate * (1 - adjusted_rate) / row_count
     margin = Z * np.sqrt(adjusted_rate**2 * mean_variance + mean**2 * rate_variance)
     difference = rate * float(outcomes.mean()) if rate else 0.0
-    low, high = adjusted_rate * mean - margin, adjusted_rate * mean + margin
-    return Estimate(
-        100 * difference,
-        100 * float(np.clip(low, -1, difference)),
-        100 * float(np.clip(high, difference, 1)),
-    )
+    low = 100 * float(np.clip(adjusted_rate * mean - margin, -1, difference))
+    high = 100 * float(np.clip(adjusted_rate * mean + margin, difference, 1))
+    return create_estimate("difference", 100 * difference if is_labelled.any() else None, low, high)
 
 
 def compute_rmse(errors: np.ndarray) -> float:
     return float(np.sqrt(np.square(errors).mean()))
 
 
-def estimate_rmse(errors: np.ndarray) -> Estimate:
-    if len(errors) < 2:
-        return Estimate(compute_rmse(errors) if len(errors) else None)
-    rmse = compute_rmse(errors)
-    bounds = rmse**2 + compute_mean_margins(np.square(errors))
-    return Estimate(rmse, *np.sqrt(bounds.clip(min=0)).tolist())
+def estimate_rmse(decisions: np.ndarray, labels: np.ndarray) -> Estimate:
+    if not len(labels):
+        return create_estimate("rmse")
+    rmse = compute_rmse(decisions - labels)
+    bounds = rmse**2 + compute_mean_margins(np.square(decisions - labels))
+    return create_estimate("rmse", rmse, *np.sqrt(bounds.clip(min=0)).tolist())
 
 
-def estimate_rmse_difference(errors: np.ndarray, other_errors: np.ndarray) -> Estimate:
-    """Return one model's RMSE minus another's on the same rows, by the delta method."""
-    if not len(errors):
-        return Estimate()
+def estimate_rmse_difference(
+    decisions: np.ndarray, others: np.ndarray, labels: np.ndarray, is_labelled: np.ndarray
+) -> Estimate:
+    """Return one model's RMSE minus another's on the labelled rows, by the delta method."""
+    if not is_labelled.any():
+        return create_estimate("difference")
+    errors, other_errors = (decisions - labels)[is_labelled], (others - labels)[is_labelled]
     rmse, other_rmse = compute_rmse(errors), compute_rmse(other_errors)
-    if len(errors) < 2:
-        return Estimate(rmse - other_rmse)
     influences = errors**2 / (2 * rmse or 1) - other_errors**2 / (2 * other_rmse or 1)
-    return Estimate(
-        rmse - other_rmse, *(rmse - other_rmse + compute_mean_margins(influences)).tolist()
-    )
+    bounds = rmse - other_rmse + compute_mean_margins(influences)
+    return create_estimate("difference", rmse - other_rmse, *bounds.tolist())
 
 
 def compute_mean_margins(values: np.ndarray) -> np.ndarray:
@@ -94,6 +89,8 @@ def compute_mean_margins(values: np.ndarray) -> np.ndarray:
     """
     from scipy.special import stdtrit
 
+    if len(values) < 2:
+        return np.zeros(0)  # no limits
     count, deviation = len(values), values.std(ddof=1)
     if not deviation:
         return np.zeros(2)

@@ -4,18 +4,17 @@ Shapes: N counts rows. A model's `outputs` are class probabilities (N, K) or val
 `decisions` (N,) are class indices or values, and so have the same form as the `labels`.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from ..messages import InputError, Option
+from ..messages import InputError, Option, format_name_list
 from . import intervals, metrics
-from .intervals import Estimate
 from .metrics import Predictions
 
 if TYPE_CHECKING:  # a run on images never imports the table reader
@@ -23,6 +22,8 @@ if TYPE_CHECKING:  # a run on images never imports the table reader
     from ..table.scoring import LabelColumn
 
 Record = dict[str, Any]
+
+format_significant = partial(np.format_float_positional, precision=4, fractional=False, trim="-")
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,10 @@ class Classification:
     summary_legend: ClassVar = (
         "Balanced accuracy is the mean recall; majority is the largest class's rate."
     )
-
-    @staticmethod
-    def format_score(value: float) -> str:
-        return f"{value:.1f}"
-
-    def create_activation(self) -> nn.Module:
-        return nn.Softmax(1)
+    activation: ClassVar = nn.Softmax(1)
+    estimate_primary_metric = staticmethod(intervals.estimate_accuracy)
+    estimate_difference = staticmethod(intervals.estimate_accuracy_difference)
+    format_score = staticmethod("{:.1f}".format)
 
     def describe_outputs(self) -> Record:
         return {"classes": list(self.classes)}
@@ -81,9 +79,17 @@ class Classification:
 
     def encode(self, predictions: Any) -> np.ndarray:
         """Return the decisions of any model whose `predictions` (N,) are labels."""
-        from ..table.scoring import encode_predicted_classes
+        import pandas as pd
 
-        return encode_predicted_classes(predictions, list(self.classes))
+        from ..table import convert_frame
+
+        rows = convert_frame(pd.DataFrame({"prediction": np.asarray(predictions).ravel()}))
+        labels = self.read_labels(rows, "prediction").labels
+        if not (labels >= 0).any():
+            actual = format_name_list(rows.get_column("prediction").distinct.texts[:-1])
+            expected = format_name_list(self.classes)
+            raise ValueError(f"the other model predicts {actual}; expected the classes {expected}")
+        return labels
 
     def describe_predictions(self, outputs: Tensor, with_probabilities: bool) -> list[Record]:
         """Return each row's line of `--predict`."""
@@ -98,40 +104,39 @@ class Classification:
 
     def tabulate_predictions(self, lines: list[Record], with_probabilities: bool) -> Record:
         """Return the columns that `--write` adds, from the result of `describe_predictions`."""
-        columns = {
-            "prediction": [line["class"] for line in lines],
-            "confidence": [line["confidence"] for line in lines],
-        }
+        columns = {"prediction": [line["class"] for line in lines]}
+        columns["confidence"] = [line["confidence"] for line in lines]
         for name in self.classes if with_probabilities else ():
             columns[f"probability_{name}"] = [line["probabilities"][name] for line in lines]
         return columns
 
     def summarize_outputs(self, outputs: Tensor) -> Record:
-        proportions = metrics.compute_class_proportions(outputs).tolist()
-        return {"shares": [round(proportion, 3) for proportion in proportions]}
+        proportions = outputs.argmax(1).bincount(minlength=len(self.classes)) / len(outputs)
+        return {"shares": [round(proportion, 3) for proportion in proportions.tolist()]}
 
-    def score_domain(self, predictions: Predictions | None) -> Record:
+    def score_domain(self, predictions: Predictions) -> Record:
         return metrics.compute_all_metrics(predictions, self.classes)
 
     def score_targets(self, targets: Sequence[Predictions]) -> Record:
-        return metrics.score_targets(targets)
+        """Return the means over the target domains, and the worst accuracy.
+
+        "class_mean" is each class's recall, averaged over its domains, and then over the classes.
+        """
+        if not targets:
+            return dict.fromkeys(["accuracy", "worst", "class_mean", "majority_rate"])
+        scores = list(map(metrics.compute_accuracies, targets))
+        recalls = list(map(metrics.compute_recalls, targets))
+        labels = set().union(*recalls)
+        return {
+            "accuracy": fmean(score["accuracy"] for score in scores),
+            "worst": min(score["accuracy"] for score in scores),
+            "class_mean": fmean(fmean(r[k] for r in recalls if k in r) for k in labels),
+            "majority_rate": fmean(score["majority_rate"] for score in scores),
+        }
 
     def find_disagreements(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Return a mask (N,) of the rows whose labels `estimate_difference` needs a sample of."""
         return decisions != others
-
-    def estimate_primary_metric(self, decisions: np.ndarray, labels: np.ndarray) -> Estimate:
-        return intervals.estimate_accuracy(decisions == labels)
-
-    def estimate_difference(
-        self, decisions: np.ndarray, others: np.ndarray, labels: np.ndarray, is_labelled: np.ndarray
-    ) -> Estimate:
-        """Return the primary metric of `decisions` minus that of `others`, over all N rows."""
-        outcomes = (decisions == labels).astype(int) - (others == labels)
-        is_discordant = self.find_disagreements(decisions, others)
-        return intervals.estimate_accuracy_difference(
-            outcomes[is_discordant & is_labelled], is_discordant
-        )
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,7 @@ class Regression:
     label_format: Mapping[str, Any]
 
     name: ClassVar = "numbers"
-    blank_label: ClassVar = math.nan
+    blank_label: ClassVar = np.nan
     primary_metric: ClassVar = "rmse"
     is_higher_better: ClassVar = False
     title: ClassVar = "RMSE"
@@ -155,27 +160,27 @@ class Regression:
     summary_names: ClassVar = {"rmse": "rmse", "mae": "mae", "baseline_rmse": "baseline_rmse"}
     summary_legend: ClassVar = "The mean's RMSE is that of always predicting the training mean."
     legend: ClassVar = f"Bias is the mean of prediction minus label. {summary_legend}"
-
-    @staticmethod
-    def format_score(value: float) -> str:
-        return np.format_float_positional(value, precision=4, fractional=False, trim="-")
-
-    def create_activation(self) -> nn.Module:
-        return nn.Identity()
+    activation: ClassVar = nn.Identity()
+    estimate_primary_metric = staticmethod(intervals.estimate_rmse)
+    estimate_difference = staticmethod(intervals.estimate_rmse_difference)
+    format_score = staticmethod(format_significant)
 
     def describe_outputs(self) -> Record:
         return {"output": "values (N, 1) in the target's unit", "unit": self.label_format["unit"]}
 
     def read_labels(self, rows: "Table", name: str) -> "LabelColumn":
-        from ..table.scoring import read_numbers
+        from ..table.scoring import LabelColumn, describe_unlabelled
+        from ..table.targets import read_target_values
 
-        return read_numbers(rows, name, self.label_format)
+        column = rows.get_column(name)
+        values = read_target_values(column, self.label_format)
+        is_labelled = ~np.isnan(values)
+        return LabelColumn(values, is_labelled, describe_unlabelled(is_labelled, column.name))
 
     def decide(self, outputs: Tensor) -> np.ndarray:
         return outputs[:, 0].numpy()
 
-    def decode(self, outputs: Tensor) -> np.ndarray:
-        return self.decide(outputs)
+    decode = decide
 
     def encode(self, predictions: Any) -> np.ndarray:
         values = np.asarray(predictions).ravel()
@@ -185,9 +190,8 @@ class Regression:
 
     def describe_predictions(self, outputs: Tensor, with_probabilities: bool) -> list[Record]:
         if with_probabilities:
-            raise InputError(
-                Option("probabilities"), " needs a classifier; this model predicts a number"
-            )
+            requirement = " needs a classifier; this model predicts a number"
+            raise InputError(Option("probabilities"), requirement)
         return [{"prediction": value} for value in self.decide(outputs).tolist()]
 
     def tabulate_predictions(self, lines: list[Record], with_probabilities: bool) -> Record:
@@ -196,15 +200,14 @@ class Regression:
     def summarize_outputs(self, outputs: Tensor) -> Record:
         return {"mean_prediction": float(outputs.mean())}
 
-    def score_domain(self, predictions: Predictions | None) -> Record:
+    def score_domain(self, predictions: Predictions) -> Record:
         """Return the metrics that `legend` explains. "r2" is None if the labels are equal."""
-        if predictions is None:
-            return {"count": 0, **Estimate().to_record("rmse"), **dict.fromkeys(self.metric_titles)}
-        labels = predictions.labels.numpy()
-        errors = self.decide(predictions.outputs) - labels
-        return {
-            "count": len(labels),
-            **intervals.estimate_rmse(errors).to_record("rmse"),
+        values, labels = self.decide(predictions.outputs), predictions.labels.numpy()
+        scores = {"count": len(labels), **intervals.estimate_rmse(values, labels)}
+        if not len(labels):
+            return scores | dict.fromkeys(self.metric_titles)
+        errors = values - labels
+        return scores | {
             "mae": float(np.abs(errors).mean()),
             "r2": float(1 - np.square(errors).mean() / labels.var()) if np.ptp(labels) else None,
             "bias": float(errors.mean()),
@@ -222,19 +225,8 @@ class Regression:
     def find_disagreements(self, decisions: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.ones(len(decisions), bool)  # equal errors count towards both RMSEs
 
-    def estimate_primary_metric(self, decisions: np.ndarray, labels: np.ndarray) -> Estimate:
-        return intervals.estimate_rmse(decisions - labels)
-
-    def estimate_difference(
-        self, decisions: np.ndarray, others: np.ndarray, labels: np.ndarray, is_labelled: np.ndarray
-    ) -> Estimate:
-        return intervals.estimate_rmse_difference(
-            (decisions - labels)[is_labelled], (others - labels)[is_labelled]
-        )
-
 
 Target = Classification | Regression
-TARGET_TYPES: dict[str, type[Target]] = {"classes": Classification, "numbers": Regression}
 
 
 def create_target(classes: Sequence[str], label_format: Mapping[str, Any] | None) -> Target:
@@ -244,4 +236,4 @@ def create_target(classes: Sequence[str], label_format: Mapping[str, Any] | None
 
 def get_target_type(record: Record) -> type[Target]:
     """Return the target type of a result or an evaluation."""
-    return TARGET_TYPES[record["data"]["target"]]
+    return Regression if record["data"]["target"] == Regression.name else Classification

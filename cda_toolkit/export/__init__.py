@@ -62,26 +62,22 @@ def build_row_program(model: TableModel) -> Program:
     return Program([network], example, dynamic_axes, about)
 
 
-def export_model(
-    model: TableModel,
-    output_path: Path,
-    build_program: Callable[[Any], Program],
-) -> None:
+def export_model(model: TableModel, path: Path, build_program: Callable[[Any], Program]) -> None:
     """Write a `model` on the CPU in the format that the suffix names. It is unusable afterwards."""
-    suffix = output_path.suffix.lower()
+    suffix = path.suffix.lower()
     if suffix == ".pt2":
         serialize = serialize_pt2
     elif suffix != ".onnx":
-        raise ValueError(f"the file of --export must end in .onnx or .pt2; got {output_path.name}")
+        raise ValueError(f"the file of --export must end in .onnx or .pt2; got {path.name}")
     elif not all(map(find_spec, ONNX_PACKAGES)):
         raise RuntimeError(f"--export to ONNX needs: pip install {' '.join(ONNX_PACKAGES)}")
     else:
         from .onnx_file import serialize_onnx as serialize
-    storage.check_absent(output_path)
+    storage.check_absent(path)
     layers, example, dynamic_axes, about = build_program(model)
-    network = nn.Sequential(*layers, model.target.create_activation()).eval().requires_grad_(False)
+    network = nn.Sequential(*layers, model.target.activation).eval().requires_grad_(False)
     metadata = {"about.json": json.dumps(model.target.describe_outputs() | about)}
-    storage.write_atomically(output_path, serialize(network, example, dynamic_axes, metadata))
+    storage.write_atomically(path, serialize(network, example, dynamic_axes, metadata))
 
 
 def serialize_pt2(

@@ -1,6 +1,8 @@
 """Divide a table's rows into periods to score: bins of the attribute, or calendar periods."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +30,14 @@ class Periods:
         groups = zip(self.attribute_by_domain, np.split(order, starts)[1:], strict=True)
         return {name: indices for name, indices in groups if len(indices)}
 
+    def score_domains(self, score_rows: Callable[[np.ndarray], dict[str, Any]]) -> dict[str, Any]:
+        """Return the "overall" and "domains" entries of a report. `score_rows` takes indices."""
+        domains = [
+            {"name": name, "attribute": self.attribute_by_domain[name], **score_rows(rows)}
+            for name, rows in self.group_rows().items()
+        ]
+        return {"overall": score_rows(np.arange(len(self.indices))), "domains": domains}
+
 
 def read_periods(table: Table, attribute_name: str | None, bins: int | str) -> Periods:
     """Bin the rows by their attribute. With no `attribute_name`, they are one domain.
@@ -42,31 +52,24 @@ def read_periods(table: Table, attribute_name: str | None, bins: int | str) -> P
             f"bins must be a whole number, from 0 to {MAX_PERIOD_COUNT}, or a calendar period such "
             f"as M; got {bins!r}"
         )
-    indices = np.zeros(len(table), int)
+    if attribute_name is None and isinstance(bins, str):
+        raise ValueError(f"the period {bins} needs an attribute of dates; {table.name} has none")
     if attribute_name is None:
-        if isinstance(bins, str):
-            raise ValueError(
-                f"the period {bins} needs an attribute of dates; {table.name} has none"
-            )
-        return Periods(indices, {WHOLE_INPUT: None})
+        return Periods(np.zeros(len(table), int), {WHOLE_INPUT: None})
 
     attribute = read_attribute(table, attribute_name)
     is_present = np.isfinite(attribute.values)
-    notes = []
-    if not is_present.all():
-        notes.append(f"{(~is_present).sum():,} rows have no {attribute.name}, and so no domain")
-    attribute = replace(
-        attribute,
-        values=attribute.values[is_present],
-        written_values=attribute.written_values[is_present],
-    )
-    indices[~is_present] = -1
+    values, written_values = attribute.values[is_present], attribute.written_values[is_present]
+    attribute = replace(attribute, values=values, written_values=written_values)
+    indices = np.full(len(table), -1)
     if isinstance(bins, str):
         indices[is_present], means = assign_periods(attribute, bins)
     else:
-        roles = np.full(is_present.sum(), SCORED)
+        roles = np.full(len(values), SCORED)
         indices[is_present], means = attribute.assign_domains(roles, int(bins), False)
-    return Periods(indices, {**means}, attribute.name, attribute.is_dated, tuple(notes))
+    note = f"{(~is_present).sum():,} rows have no {attribute.name}, and so no domain"
+    notes = () if is_present.all() else (note,)
+    return Periods(indices, {**means}, attribute.name, attribute.is_dated, notes)
 
 
 def assign_periods(attribute: Attribute, frequency: str) -> tuple[np.ndarray, dict[str, float]]:
@@ -88,9 +91,7 @@ def assign_periods(attribute: Attribute, frequency: str) -> tuple[np.ndarray, di
         raise ValueError(
             f"{frequency!r} is not a calendar period; expected one such as D, W, 2W, M, Q or Y"
         ) from error
-    unit_periods = pd.DatetimeIndex(convert_to_times(attribute.written_values)).to_period(
-        offset.base
-    )
+    unit_periods = pd.PeriodIndex(convert_to_times(attribute.written_values), freq=offset.base)
     first = unit_periods.min()
     indices = (unit_periods.asi8 - first.ordinal) // offset.n
     if indices.max() >= MAX_PERIOD_COUNT:

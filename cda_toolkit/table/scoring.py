@@ -2,8 +2,8 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from ..messages import format_name_list
 from .column import BLANK_MARKERS, MISSING_MARKERS, make_key
 from .encoding import encode_categories
 from .labels import POSSIBLE_PLACEHOLDERS, SENTINELS
-from .table import Table, convert_frame
-from .targets import read_target_values
+from .table import Table
 
 UNLABELLED = -1
 
@@ -42,13 +41,6 @@ def read_classes(table: Table, name: str, classes: list[str]) -> LabelColumn:
     return LabelColumn(labels, is_labelled, notes + describe_unlabelled(is_labelled, column.name))
 
 
-def read_numbers(table: Table, name: str, label_format: Mapping[str, Any]) -> LabelColumn:
-    column = table.get_column(name)
-    values = read_target_values(column, label_format)
-    is_labelled = ~np.isnan(values)
-    return LabelColumn(values, is_labelled, describe_unlabelled(is_labelled, column.name))
-
-
 def describe_unlabelled(is_labelled: np.ndarray, name: str) -> list[str]:
     count = (~is_labelled).sum()
     return [f"{count:,} rows have no {name}, and are not scored"] if count else []
@@ -57,20 +49,6 @@ def describe_unlabelled(is_labelled: np.ndarray, name: str) -> list[str]:
 def encode_unknown_class(name: str) -> int:
     """Return a label of at most `UNKNOWN`, which is the same wherever this class occurs."""
     return UNKNOWN - zlib.crc32(os.fsencode(make_key(name)))
-
-
-def encode_predicted_classes(predictions: Any, classes: list[str]) -> np.ndarray:
-    """Return another model's `predictions` (N,) as labels. Raise if none is one of `classes`."""
-    import pandas as pd
-
-    table = convert_frame(pd.DataFrame({"prediction": np.asarray(predictions).ravel()}))
-    labels = read_classes(table, "prediction", classes).labels
-    if not (labels >= 0).any():
-        actual = format_name_list(table.get_column("prediction").distinct.texts[:-1])
-        raise ValueError(
-            f"the other model predicts {actual}; expected the classes {format_name_list(classes)}"
-        )
-    return labels
 
 
 def describe_unknown_classes(

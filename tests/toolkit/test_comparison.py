@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -20,8 +19,7 @@ from sklearn.preprocessing import StandardScaler
 from support import IMAGE_FLAGS, TABLE_FLAGS, load_result, needs_package
 
 from cda import DriftClassifier, DriftRegressor
-from cda_toolkit import selection
-from cda_toolkit.evaluation import comparison, intervals
+from cda_toolkit.evaluation import intervals
 from harness import table_suite
 
 ROW_COUNT = 3000
@@ -115,7 +113,9 @@ def test_without_labels_disagreement_bounds_difference(model):
     assert f"disagree on {overall['disagreement']:.1f}%" in str(evaluation)
 
 
-@pytest.mark.parametrize("restore", ["same", "pickle", "directory"])
+@pytest.mark.parametrize(
+    "restore", [pytest.param("same", marks=pytest.mark.slow), "pickle", "directory"]
+)
 def test_rows_selected_for_training_are_not_scored_until_all_are_labelled(model, restore):
     positions = model.select_rows(LATER_X, 40)
     model.save("run")
@@ -131,7 +131,7 @@ def test_rows_selected_for_training_are_not_scored_until_all_are_labelled(model,
     assert model.evaluate(LATER_X, LATER_LABELS).record["overall"]["count"] == len(LATER_X)
 
 
-@pytest.mark.parametrize("count", [30, 500])
+@pytest.mark.parametrize("count", [30, pytest.param(500, marks=pytest.mark.slow)])
 def test_late_labels_are_scored_neither_in_training_nor_afterwards(model, count):
     selected = LATER_X.index[model.select_rows(LATER_X, count)]
     labels = LABELS.where(IS_EARLY | X.index.isin(selected))
@@ -205,7 +205,7 @@ def test_verdict_without_labels_names_commands_that_settle_it(run_command):
     X.assign(level=LABELS.where(IS_EARLY)).to_csv("my table.csv", index=False)
     output = run_command(f"{FLAGS} --baseline --steps 1 --lr 0 --out run --table", "my table.csv")
     verdict = load_result()["verdict"]
-    assert verdict["says"] == comparison.UNSURE and verdict["why"] in output.out
+    assert verdict["says"] == "cannot tell" and verdict["why"] in output.out
     assert f"disagree on {verdict['evidence']['changed']:.1%}" in verdict["why"]
     select, evaluate = (shlex.split(line)[2:] for line in verdict["why"].splitlines()[-2:])
 
@@ -235,12 +235,12 @@ def test_verdict_uses_labelled_target_rows(run_command):
     assert evidence["difference"] == pytest.approx(own["accuracy"] - other["accuracy"])
 
 
-@pytest.mark.parametrize("method", ["trajectory", "cda"])
+@pytest.mark.parametrize("method", ["trajectory", pytest.param("cda", marks=pytest.mark.slow)])
 def test_verdict_does_not_use_late_labels(run_command, method):
     X.assign(level=LABELS.where(IS_EARLY | (X.index % 12 == 0))).to_csv("t.csv", index=False)
     run_command(f"--table t.csv {FLAGS} --method {method} --baseline --steps 3 --out run")
     result = load_result()
-    assert result["verdict"]["says"] == comparison.UNSURE
+    assert result["verdict"]["says"] == "cannot tell"
     assert result["overall"]["count"] < IS_EARLY.sum() / 9
 
 
@@ -256,6 +256,7 @@ def test_verdict_keeps_its_keys_and_run_has_plot(run_command, table_file):
         assert plot.height > 400
 
 
+@pytest.mark.slow
 def test_image_runs_are_compared(run_command, image_directory):
     run_command(f"{IMAGE_FLAGS} --steps 30 --out run")
     run_command(f"{IMAGE_FLAGS} --steps 1 --lr 0 --out untrained")
@@ -271,6 +272,7 @@ def test_against_needs_a_command(run_failing_command):
     )
 
 
+@pytest.mark.slow
 def test_50_labels_find_better_model_on_real_tables(real_data):
     """Pairs of our model, boosted trees and logistic regression, on 4,000 rows of each table."""
     conclusions = []
@@ -293,15 +295,14 @@ def test_50_labels_find_better_model_on_real_tables(real_data):
         for first, second in zip(predictions, [*predictions[1:], predictions[0]], strict=True):
             outcomes = (first == test.label).to_numpy(int) - (second == test.label).to_numpy(int)
             if abs(outcomes.mean()) >= 0.03:
-                discordant = torch.from_numpy(np.flatnonzero(first != second))
+                discordant = np.flatnonzero(first != second)
                 for seed in range(100):
-                    rows = selection.sample_discordant_rows(
-                        discordant, min(50, len(discordant)), seed
-                    )
-                    estimate = intervals.estimate_accuracy_difference(
-                        outcomes[rows], first != second
-                    )
-                    sign = (estimate.low > 0) - (estimate.high < 0)
+                    rows = np.random.default_rng(seed).permutation(discordant)[:50]
+                    is_labelled = np.isin(np.arange(len(test)), rows)
+                    _, low, high = intervals.estimate_accuracy_difference(
+                        first, second, test.label.to_numpy(), is_labelled
+                    ).values()
+                    sign = (low > 0) - (high < 0)
                     conclusions.append(sign * np.sign(outcomes.mean()))
     right, wrong = (np.mean(np.equal(conclusions, sign)) for sign in (1, -1))
     print(f"{len(conclusions) // 100} pairs: right in {right:.1%} of draws, wrong in {wrong:.2%}")

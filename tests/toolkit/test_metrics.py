@@ -96,7 +96,7 @@ def test_column_drift_matches_scipy(seed, source_count, target_count):
     a = np.column_stack([rng.normal(size=source_count).round(1), rng.integers(-1, 3, source_count)])
     b = np.column_stack([rng.normal(1, size=target_count), rng.integers(-1, 2, target_count)])
     schema = Columns(2, {"number": None, "category": ["x", "y", "z"]})
-    records = drift.rank_columns(schema, torch.tensor(a), {"b": torch.tensor(b)}, ["b"])
+    records = drift.rank_columns(schema, torch.tensor(a), {"b": torch.tensor(b)})
     counts = [np.bincount(x[:, 1].astype(int) + 1, minlength=4) for x in (a, b)]
     expected = {
         "number": stats.ks_2samp(a[:, 0], b[:, 0], method="asymp").statistic,
