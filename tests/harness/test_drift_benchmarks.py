@@ -33,6 +33,7 @@ def test_gas_uses_batch_1_as_source_and_backtests_later_batches(real_data):
     assert task.target_names == [str(batch) for batch in range(2, 11)]
 
 
+@pytest.mark.slow
 def test_covertype_is_split_by_distance_to_water(real_data):
     task = Task.from_dataset(load_benchmark("covertype", real_data))
     assert sum(get_sizes(task.sources + task.test_domains[:1])) == 50_000
@@ -45,6 +46,7 @@ def test_covertype_is_split_by_distance_to_water(real_data):
     assert all(a.max() <= b.min() for a, b in pairwise(distances))
 
 
+@pytest.mark.slow
 def test_mnist_gradual_uses_each_image_once(real_data, monkeypatch):
     monkeypatch.setattr(data, "rotate_images", lambda x, degrees: x)
     task = load_benchmark("mnist-gradual", real_data, validate=False)

@@ -69,6 +69,7 @@ def test_evaluation_skips_blank_labels_and_counts_unknown_classes(later_rows, ev
         assert note in text
 
 
+@pytest.mark.slow
 def test_each_unknown_class_counts_in_balanced_accuracy(run_command, evaluate):
     rows = X.assign(gas=[*LABELS[:-2], "argon", "neon"])
     rows.to_csv("t.csv", index=False)

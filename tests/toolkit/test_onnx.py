@@ -94,6 +94,7 @@ def list_unusual_frames(X):
     ]
 
 
+@pytest.mark.slow
 def test_classifier_with_late_labels_and_outage_is_served(run_command):
     import onnx
 
@@ -115,6 +116,7 @@ def test_classifier_with_late_labels_and_outage_is_served(run_command):
             run_onnx("model.onnx", np.zeros((2, wrong_width)))
 
 
+@pytest.mark.slow
 def test_regressor_is_served(run_command):
     X, score, is_labelled = make_outage_frame()
     y = 1e6 + 50 * score
@@ -128,6 +130,7 @@ def test_regressor_is_served(run_command):
     )
 
 
+@pytest.mark.slow
 def test_network_of_paper_method_is_served(run_command):
     X, y, _ = make_sensor_frame()
     model = DriftClassifier("date", method="cda", settings={"steps": 30}, device="cpu").fit(X, y)
@@ -146,6 +149,7 @@ def test_table_of_only_categories_is_served(run_command):
     ("format_number", "name", "table_name"),
     [(3, "trajectory", "new.csv"), (5, "student", "rotation.csv")],
 )
+@pytest.mark.slow
 def test_stored_run_exports(run_command, format_number, name, table_name):
     with tarfile.open(REPOSITORY / f"tests/formats/format-{format_number}.tar.xz") as archive:
         archive.extractall(filter="data")
@@ -156,6 +160,7 @@ def test_stored_run_exports(run_command, format_number, name, table_name):
     np.testing.assert_allclose(actual, classifier.compute_outputs(inputs), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_self_trained_model_of_embeddings_has_description_of_pt2(run_command):
     import onnx
 
@@ -181,6 +186,7 @@ def test_self_trained_model_of_embeddings_has_description_of_pt2(run_command):
 @pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="needs fused multiply-add"
 )
+@pytest.mark.slow
 def test_scaled_inputs_are_bit_identical_so_no_tree_takes_another_branch():
     raw = torch.randn(5000, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     raw[:, 1], raw[::9, 2] = raw[:, 1].round(), torch.nan  # tied knots, and missing values
@@ -192,8 +198,12 @@ def test_scaled_inputs_are_bit_identical_so_no_tree_takes_another_branch():
     np.testing.assert_array_equal(run_onnx(convert_module(network, raw[:5]), raw), network(raw))
 
 
-@pytest.mark.parametrize("row_count", [3, 40, 2000])  # no split, uneven trees and full trees
+@pytest.mark.parametrize(
+    "row_count",
+    [pytest.param(3, marks=pytest.mark.slow), 40, pytest.param(2000, marks=pytest.mark.slow)],
+)
 def test_tree_operator_agrees_at_thresholds(row_count):
+    """The row counts give no split, uneven trees and full trees."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(row_count, 2)).astype(np.float32)
     trees = convert_trees(fit_boosted_trees(x, np.arange(row_count) % 3, None, seed=0))
@@ -202,6 +212,7 @@ def test_tree_operator_agrees_at_thresholds(row_count):
     np.testing.assert_allclose(run_onnx(convert_module(trees, x[:5]), x), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_default_cnn_accepts_any_size(run_command, image_directory):
     run_command(f"{IMAGE_FLAGS} --steps 30 --out run")
     export_onnx(run_command)
@@ -213,6 +224,7 @@ def test_default_cnn_accepts_any_size(run_command, image_directory):
         np.testing.assert_allclose(run_onnx("model.onnx", x), expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 def test_frozen_backbone_agrees_with_torch(run_command, image_directory):
     save_timm_weights("test_resnet")
     run_command(f"{IMAGE_FLAGS} --encoder timm:test_resnet --size 32 --weights w.pth --out run")
@@ -226,6 +238,7 @@ def test_frozen_backbone_agrees_with_torch(run_command, image_directory):
 @pytest.mark.parametrize(
     ("resample", "crop_mode"), list(zip(KERNELS, [None, "squash", "border", "center"], strict=True))
 )
+@pytest.mark.slow
 def test_resize_agrees_with_torch(resample, crop_mode):
     resize = Resize(ImageSpec(3, 32, resample=resample, crop=0.9, crop_mode=crop_mode))
     dynamic_axes = dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC)
@@ -247,7 +260,11 @@ class DifferentWhenExported(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("module", "cause"), [(UnsupportedOperator(), "digamma"), (DifferentWhenExported(), "differs")]
+    ("module", "cause"),
+    [
+        pytest.param(UnsupportedOperator(), "digamma", marks=pytest.mark.slow),
+        (DifferentWhenExported(), "differs"),
+    ],
 )
 def test_failed_conversion_is_one_line_and_no_file(run_failing_command, monkeypatch, module, cause):
     X, y, _ = make_sensor_frame(40, 40)
@@ -258,6 +275,7 @@ def test_failed_conversion_is_one_line_and_no_file(run_failing_command, monkeypa
     assert not Path("model.onnx").exists()
 
 
+@pytest.mark.slow
 def test_benchmark_and_its_reference_predict_equal_probabilities(monkeypatch):
     monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
     torch.manual_seed(0)

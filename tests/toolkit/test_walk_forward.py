@@ -46,7 +46,7 @@ def recorded_fits(monkeypatch):
 
 
 @pytest.mark.parametrize("interface", ["python", "command line"])
-@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("delay", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_no_label_reaches_model_before_its_time(run_command, interface, delay):
     """From April the labels are reversed, and April alone has enough rows to outweigh the rest."""
     april = pd.concat([X[MONTH == 4].assign(b=RNG.normal(size=120).round(3)) for _ in range(9)])
@@ -110,6 +110,7 @@ def test_scores_equal_those_of_a_plain_loop():
     np.testing.assert_allclose(result.metrics.loc["line", "overall"][columns], expected[columns])
 
 
+@pytest.mark.slow
 def test_refitting_is_better_under_drift_and_is_plotted():
     values = X.a + MONTH
     result = walk_forward_validate(DriftRegressor("date", device="cpu"), X, values)
@@ -126,7 +127,14 @@ def test_processes_give_the_serial_result():
     assert serial.metrics.loc["frozen"].index[0] == "2024-03..2024-04"
 
 
-@pytest.mark.parametrize("dtype", [int, bool, "category"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        int,
+        pytest.param(bool, marks=pytest.mark.slow),
+        pytest.param("category", marks=pytest.mark.slow),
+    ],
+)
 def test_arrays_in_row_order_and_other_label_types(dtype):
     labels = (LABELS == "up").astype(dtype)
     result = walk_forward_validate(
@@ -205,7 +213,7 @@ def test_dates_are_read_in_the_order_that_the_whole_file_shows(run_command):
     ("flags", "message"),
     [
         ("--walk-forward M", "a table needs --table"),
-        (f"{FLAGS} --label-delay 1", "need --walk-forward"),
+        (f"{FLAGS} --label-delay 1", "--label-delay needs --walk-forward"),
         (f"{FLAGS} --walk-forward M --sources 2024", "--sources cannot be used"),
         (f"{FLAGS} --walk-forward M --export m.onnx", "stores no model"),
         (f"{FLAGS} --bins M", "bins must be a whole number"),
@@ -215,7 +223,10 @@ def test_conflicting_flags_are_named(run_failing_command, flags, message):
     assert message in run_failing_command(flags)
 
 
-@pytest.mark.parametrize("frequency", ["W", "M", "Q"])
+@pytest.mark.parametrize(
+    "frequency",
+    ["W", pytest.param("M", marks=pytest.mark.slow), pytest.param("Q", marks=pytest.mark.slow)],
+)
 def test_calendar_bins_are_those_of_pandas_in_local_time(run_command, frequency):
     rows = X.assign(date=X.date.dt.tz_localize("Asia/Tokyo"))
     model = DriftClassifier("date", device="cpu").fit(rows[:100], LABELS[:100])
