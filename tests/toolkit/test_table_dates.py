@@ -21,13 +21,14 @@ TIME_FORMATS = ["", " %H:%M:%S", "T%H:%M:%S", " %I:%M:%S %p", ", %H:%M:%S UTC"]
 
 
 def load_periods(cells, flags="", name="t.csv"):
-    """Return the task of a fully labelled table whose four periods are `cells`."""
+    """Return the dataset of a fully labelled table whose four periods are `cells`."""
     periods = pd.Series(cells).take(PERIOD).reset_index(drop=True)
     return load_frame_dataset(make_frame(reading=SIGNAL, period=periods, label=LABELS), flags, name)
 
 
-def list_instants(task):
-    return [EPOCH + timedelta(seconds=round(86400 * domain.attribute)) for domain in task.sources]
+def list_instants(dataset):
+    days = [dataset.attribute_by_domain[name] for name in dataset.sources]
+    return [EPOCH + timedelta(seconds=round(86400 * day)) for day in days]
 
 
 @settings(max_examples=150)
@@ -79,8 +80,8 @@ def test_date_parser_preserves_day_and_month_order(date_format):
     ],
 )
 def test_date_parser_applies_utc_offset(zone, utc_hour):
-    task = load_periods([f"2024-03-{day} 21:00:00{zone}" for day in range(14, 18)])
-    assert list_instants(task) == [datetime(2024, 3, day, utc_hour) for day in range(14, 18)]
+    dataset = load_periods([f"2024-03-{day} 21:00:00{zone}" for day in range(14, 18)])
+    assert list_instants(dataset) == [datetime(2024, 3, day, utc_hour) for day in range(14, 18)]
 
 
 MONTH_STARTS = [
@@ -105,8 +106,8 @@ MONTH_STARTS = [
     ],
 )
 def test_sources_flag_selects_by_written_value(cells, selection, name):
-    task = load_periods(cells, f"--sources {selection}", name)
-    assert len(task.sources) == len(task.target_names) == 2
+    dataset = load_periods(cells, f"--sources {selection}", name)
+    assert len(dataset.sources) == len(dataset.target_names) == 2
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readers import domains, vectors
 from support import (
     TABLE_FLAGS,
     load_result,
@@ -25,37 +24,40 @@ from support import (
 from torch.testing import assert_close
 
 import data
-from cda_toolkit import storage
+from cda_toolkit import scaling, storage
+from cda_toolkit.dataset import Columns, concatenate_groups, select_held_out
 from cda_toolkit.learner import select_state
 from cda_toolkit.table import binning, labels, reading, schema
 from cda_toolkit.table import table as table_module
 from cda_toolkit.table.dates import parse_dates
 from cda_toolkit.table.numbers import parse_numbers
-from harness import arguments, cli, sweep
+from harness import arguments, cli, datasets, sweep
 from harness.predict import Classifier
-from harness.registry import METHODS
+from harness.registry import discover_methods
+from harness.task import Task, split_sources
 
 DECIMAL_MARK_SWAP = str.maketrans(".,", ",.")
 
 
-def load_sensor_task(flags="", path="t.csv"):
+def load_sensor_dataset(flags="", path="t.csv"):
     argv = [*f"{TABLE_FLAGS} {flags}".split(), "--table", path]
-    return data.load_task(arguments.parse_settings(argv).extract_config(data.DataConfig))
+    return datasets.load_dataset(arguments.parse_settings(argv))
 
 
-def summarize_task(task):
-    """Return everything in `task` that training and scoring use, in a comparable form."""
+def summarize_dataset(dataset):
+    """Return everything in `dataset` that training and scoring use, in a comparable form."""
 
-    def summarize_domain(domain):
-        inputs = domain.inputs[torch.arange(len(domain.inputs))]
-        return domain.name, inputs.round(decimals=4).tolist(), str(domain.labels)
+    def summarize_domain(name, rows):
+        return name, dataset.x[rows].round(decimals=4).tolist(), dataset.y[rows].tolist()
 
-    groups = task.sources, task.probes, task.test_domains
-    return task.classes, [[summarize_domain(domain) for domain in group] for group in groups]
+    roles = dataset.sources, dataset.probes, dataset.scored
+    return dataset.classes, [
+        [summarize_domain(*item) for item in groups.items()] for groups in roles
+    ]
 
 
-def count_rows(task_domains):
-    return sum(len(domain.inputs) for domain in task_domains)
+def count_rows(groups):
+    return len(concatenate_groups(groups))
 
 
 def write_csv(rows, path="t.csv", preamble="", encoding="utf-8", **dialect):
@@ -125,8 +127,8 @@ CSV_VARIANTS = {
 
 @pytest.mark.parametrize("variant", CSV_VARIANTS)
 def test_csv_variant_matches_clean_file(variant):
-    expected = summarize_task(load_sensor_task(path=write_csv(ROWS, "clean.csv")))
-    assert summarize_task(load_sensor_task(path=CSV_VARIANTS[variant]())) == expected
+    expected = summarize_dataset(load_sensor_dataset(path=write_csv(ROWS, "clean.csv")))
+    assert summarize_dataset(load_sensor_dataset(path=CSV_VARIANTS[variant]())) == expected
 
 
 @pytest.mark.parametrize(
@@ -138,7 +140,9 @@ def test_excel_and_parquet_match_csv(name):
         frame.to_excel(name, startrow=2)
     else:
         frame.set_index("date").to_parquet(name)
-    assert summarize_task(load_sensor_task(path=name)) == summarize_task(load_sensor_task())
+    assert summarize_dataset(load_sensor_dataset(path=name)) == summarize_dataset(
+        load_sensor_dataset()
+    )
 
 
 def replace_cell(row_number, name, value):
@@ -237,8 +241,8 @@ def test_cell_whose_neighbours_contradict_stored_format_raises():
 
 
 def test_decimal_mark_is_stored():
-    task = load_sensor_task(path=write_csv(swap_decimal_marks(ROWS), delimiter=";"))
-    assert task.input_spec.types["flow"]["decimal_mark"] == ","
+    dataset = load_sensor_dataset(path=write_csv(swap_decimal_marks(ROWS), delimiter=";"))
+    assert dataset.input_spec.types["flow"]["decimal_mark"] == ","
 
 
 def test_unsupported_encoding_fails_with_hint(run_failing_command):
@@ -284,14 +288,14 @@ def test_parse_dates_round_trips_each_format(days, date_format):
 
 
 def test_row_number_column_is_excluded(table_file):
-    expected = summarize_task(load_sensor_task("--ignore site id"))
-    assert summarize_task(load_sensor_task("--ignore site")) == expected
+    expected = summarize_dataset(load_sensor_dataset("--ignore site id"))
+    assert summarize_dataset(load_sensor_dataset("--ignore site")) == expected
 
 
 def test_dotted_months_are_parsed_as_dates():
     months = ["11.2023", "12.2023", "01.2024"]
     write_csv([["date", "gas", "x"], *([month, f"g{i}", i] for month in months for i in (0, 1))])
-    names = [domain.name for domain in load_sensor_task("--ignore date").sources]
+    names = list(load_sensor_dataset("--ignore date").sources)
     assert names == ["2023-11-01", "2023-12-01", "2024-01-01"]
 
 
@@ -308,29 +312,29 @@ def test_parse_labels_merges_spellings_and_keeps_none_class():
 
 
 def test_default_roles_follow_label_presence(table_file):
-    task = load_sensor_task()
-    assert [domain.name for domain in task.sources] == [
+    dataset = load_sensor_dataset()
+    assert list(dataset.sources) == [
         "2024-01-01..2024-01-27",
         "2024-01-28..2024-02-22",
         "2024-02-23..2024-03-20",
     ]
-    assert [len(domain.inputs) for domain in task.probes] == [16] * 10 and not task.target_names
-    assert count_rows(task.sources) == 72
-    assert count_rows(task.test_domains) == 8
-    assert list(task.input_spec.columns) == ["site", "temp", "flow"]
-    assert task.input_spec.columns["site"] == ["north", "süd"]
+    assert list(map(len, dataset.probes.values())) == [16] * 10 and not dataset.target_names
+    assert count_rows(dataset.sources) == 72
+    assert count_rows(dataset.scored) == 8
+    assert list(dataset.input_spec.columns) == ["site", "temp", "flow"]
+    assert dataset.input_spec.columns["site"] == ["north", "süd"]
 
 
 @pytest.mark.parametrize("spans", ["2024-01", "..31/01/2024", "2024-01-01..2024-01-30 2024-01-31"])
 def test_sources_flag_scores_other_labelled_rows(table_file, spans):
-    task = load_sensor_task(f"--sources {spans}")
-    assert [domain.name for domain in task.sources] == ["2024-01-01..2024-01-31"]
-    targets = [domain for domain in task.test_domains if domain.name in task.target_names]
+    dataset = load_sensor_dataset(f"--sources {spans}")
+    assert list(dataset.sources) == ["2024-01-01..2024-01-31"]
+    targets = {name: dataset.scored[name] for name in dataset.target_names}
     assert count_rows(targets) == 49
-    assert count_rows(task.probes) == 160
-    backtest_task = load_sensor_task(f"--sources {spans} --backtest")
-    assert count_rows(backtest_task.probes) == 209
-    assert all(domain.labels is None for domain in backtest_task.probes)
+    assert count_rows(dataset.probes) == 160
+    backtest_dataset = load_sensor_dataset(f"--sources {spans} --backtest")
+    assert count_rows(backtest_dataset.probes) == 209
+    assert all(domain.labels is None for domain in Task.from_dataset(backtest_dataset).probes)
 
 
 def load_weights(run_directory):
@@ -370,7 +374,7 @@ def test_assign_domains_returns_ordered_disjoint_ranges(rows, bin_count):
     attribute = binning.Attribute("t", values / 4, values / 4)
     domain_indices, means = attribute.assign_domains(roles, bin_count, has_named_sources=False)
     for i, (name, mean) in enumerate(means.items()):
-        assert (attribute.select_rows([name]) == (domain_indices == i)).all()
+        assert (attribute.match_spans([name]) == (domain_indices == i)).all()
         assert mean == pytest.approx(attribute.values[domain_indices == i].mean())
     assert list(means.values()) == sorted(means.values())
     assert set(domain_indices) == set(range(len(means)))
@@ -379,7 +383,7 @@ def test_assign_domains_returns_ordered_disjoint_ranges(rows, bin_count):
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=200))
 def test_hold_out_selects_tenth_of_each_class(labels):
     y = torch.tensor(labels)
-    is_held_out = domains.select_held_out(y, torch.zeros_like(y), False)
+    is_held_out = select_held_out(y, torch.zeros_like(y), False)
     assert y[is_held_out].bincount(minlength=5).equal(y.bincount(minlength=5) // 10)
 
 
@@ -394,7 +398,7 @@ def test_hold_out_selects_tenth_of_each_class(labels):
 )
 def test_split_sources_returns_two_groups(labels, first, second):
     sources = [data.Domain(str(i), i, y, torch.tensor(y)) for i, y in enumerate(labels)]
-    names = ["".join(domain.name for domain in group) for group in data.split_sources(sources)]
+    names = ["".join(domain.name for domain in group) for group in split_sources(sources)]
     assert names == [first, second]
 
 
@@ -404,10 +408,10 @@ def test_split_sources_returns_two_groups(labels, first, second):
 def fit_scaler(*columns):
     """Return a quantile scaler that is fitted on all rows of `columns`, and those raw rows."""
     raw = torch.tensor(columns, dtype=torch.float64).T
-    table_schema = vectors.Columns(len(columns), dict.fromkeys("abc"[: len(columns)]))
+    table_schema = Columns(len(columns), dict.fromkeys("abc"[: len(columns)]))
     all_rows = torch.arange(len(raw))
-    return vectors.fit_column_scaler(
-        raw, table_schema, all_rows, all_rows, vectors.compute_normal_scores
+    return scaling.fit_column_scaler(
+        raw, table_schema, all_rows, all_rows, scaling.compute_normal_scores
     ), raw
 
 
@@ -434,17 +438,17 @@ def test_quantile_scaler_separates_clusters():
 
 
 def test_lazy_scaling_trains_identical_weights(run_command, table_file, monkeypatch):
-    run_command(f"{TABLE_FLAGS} --steps 3 --out eager")
-    monkeypatch.setattr(domains, "MEMORY_LIMIT", 0)
-    assert isinstance(load_sensor_task().probes[0].inputs, vectors.ScaledRows)
-    run_command(f"{TABLE_FLAGS} --steps 3 --out lazy")
+    run_command(f"{TABLE_FLAGS} --method cda --steps 3 --out eager")
+    monkeypatch.setattr("harness.task.MEMORY_LIMIT", 0)
+    assert not torch.is_tensor(Task.from_dataset(load_sensor_dataset()).probes[0].inputs)
+    run_command(f"{TABLE_FLAGS} --method cda --steps 3 --out lazy")
     assert_close(load_weights("eager"), load_weights("lazy"), atol=0, rtol=0)
 
 
 # ---------------------------------------------------------------------------------- runs
 
 
-@pytest.mark.parametrize("method", sorted(set(METHODS) - {"oracle"}))
+@pytest.mark.parametrize("method", sorted(set(discover_methods()) - {"oracle"}))
 def test_method_learns_table(run_command, table_file, method):
     output = run_command(f"{TABLE_FLAGS} --sources 2024-01 --method {method} --steps 30 --out run")
     assert output.status == 0 and load_result()["accuracy"] > 90, output.err

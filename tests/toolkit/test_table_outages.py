@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from readers import table, vectors
 
-import data
+from cda_toolkit.scaling import Scaler
+from cda_toolkit.settings import TableSettings
+from cda_toolkit.table import convert_frame, encoding, preparation
 
 ROW_COUNT = 3000
 DAY = np.arange(ROW_COUNT) // 10
@@ -18,15 +19,16 @@ IS_WEEK = (DAY >= 230) & (DAY < 237)
 HAS_LATE_LABEL = IS_LATE & (np.arange(ROW_COUNT) % 33 == 0)
 
 
-def build_task(values, is_labelled=IS_EARLY, labels=LABELS, **options):
-    """Return the task of a table whose column x has `values`, and its raw rows."""
+def build_dataset(values, is_labelled=IS_EARLY, labels=LABELS, schema=None, **options):
+    """Return the dataset of a table whose column x has `values`, and its raw rows."""
     frame = pd.DataFrame(
         {"day": DAY, "label": pd.Series(labels).where(is_labelled), "noise": NOISE, "x": values}
     )
-    rows = table.convert_frame(frame)
-    config = data.DataConfig("table", label="label", attribute="day", **options)
-    task = table.build_task(config, rows)
-    return task, table.encoding.encode_table(rows, task.input_spec)
+    table = convert_frame(frame)
+    settings = TableSettings(label="label", attribute="day", **options)
+    training = preparation.assign_rows(table, settings)
+    dataset = preparation.build_dataset(training, settings, stored_schema=schema)
+    return dataset, encoding.encode_table(table, dataset.input_spec)
 
 
 OUTAGES = {  # the values, the rows that lack the column, and the stuck value
@@ -52,12 +54,12 @@ def test_last_input_marks_rows_that_lack_outage_column(name, pattern):
     values, is_lacking, stuck_value = OUTAGES[name]
     if (name, pattern) == ("new category", "late labels"):
         stuck_value = 2  # the late sources make it a known category
-    task, raw = build_task(values, LABEL_PATTERNS[pattern])
-    scaler = task.preprocessor
-    assert task.input_spec.types["x"]["outage"] == {"stuck_value": stuck_value}
+    dataset, raw = build_dataset(values, LABEL_PATTERNS[pattern])
+    scaler = dataset.preprocessor
+    assert dataset.input_spec.types["x"]["outage"] == {"stuck_value": stuck_value}
     assert scaler(raw)[:, -1].tolist() == is_lacking.tolist()
     assert scaler.outage_inputs.tolist() == list(range(1, scaler.output_count))  # 0 is the noise
-    assert "partly used" in task.notes[-1] and task.notes[-1].endswith(": x")
+    assert "partly used" in dataset.notes[-1] and dataset.notes[-1].endswith(": x")
 
 
 SEASONS = np.array(["winter", "spring", "summer", "autumn"])[DAY // 25 % 4]
@@ -76,40 +78,42 @@ SEASONS = np.array(["winter", "spring", "summer", "autumn"])[DAY // 25 % 4]
     ids=["season", "sparse labels", "one row", "periodic blanks", "rare value", "late labels"],
 )
 def test_usual_run_of_values_is_no_outage(values, is_labelled):
-    task, _ = build_task(values, is_labelled)
-    assert "outage" not in task.input_spec.types["x"]
-    assert task.preprocessor.outage_inputs.tolist() == []
-    assert "outage_inputs" not in task.preprocessor.state_dict()
+    dataset, _ = build_dataset(values, is_labelled)
+    assert "outage" not in dataset.input_spec.types["x"]
+    assert dataset.preprocessor.outage_inputs.tolist() == []
+    assert "outage_inputs" not in dataset.preprocessor.state_dict()
 
 
 @pytest.mark.parametrize("classes", [(0, 1), (-1, 1), (-1, 0), (False, True), ("None", "unknown")])
 @pytest.mark.parametrize("pattern", LABEL_PATTERNS)
 def test_scattered_labels_keep_their_classes(classes, pattern):
     labels = pd.Series(np.where(SENSOR > 0, *classes), dtype=object)
-    task, _ = build_task(SENSOR, LABEL_PATTERNS[pattern], labels)
-    assert set(task.classes) == set(map(str, classes)) and not task.notes
+    dataset, _ = build_dataset(SENSOR, LABEL_PATTERNS[pattern], labels)
+    assert set(dataset.classes) == set(map(str, classes)) and not dataset.notes
 
 
 def test_outage_column_is_left_out_for_method_without_second_model():
-    task, _ = build_task(OUTAGES["stuck"][0], uses_tabular_learner=False)
-    assert task.input_spec.left_out == {"x": "blank or stuck in unlabelled rows"}
-    assert task.preprocessor.output_count == 1
-    task, _ = build_task(OUTAGES["blank week"][0], uses_tabular_learner=False)
-    assert list(task.input_spec.columns) == ["noise", "x"] and not task.preprocessor.has_outages
+    dataset, _ = build_dataset(OUTAGES["stuck"][0], method="cda")
+    assert dataset.input_spec.left_out == {"x": "blank or stuck in unlabelled rows"}
+    assert dataset.preprocessor.output_count == 1
+    dataset, _ = build_dataset(OUTAGES["blank week"][0], method="cda")
+    assert (
+        list(dataset.input_spec.columns) == ["noise", "x"] and not dataset.preprocessor.has_outages
+    )
 
 
 @pytest.mark.parametrize("name", ["stuck", "leaked category"])
 def test_outage_inputs_survive_state_dict_and_export(name):
-    task, raw = build_task(OUTAGES[name][0])
-    restored = vectors.Scaler(task.preprocessor.state_dict())
-    assert restored.outage_inputs.equal(task.preprocessor.outage_inputs)
+    dataset, raw = build_dataset(OUTAGES[name][0])
+    restored = Scaler(dataset.preprocessor.state_dict())
+    assert restored.outage_inputs.equal(dataset.preprocessor.outage_inputs)
     program = torch.export.export(
         restored, (raw.new_zeros(5, 2),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
     )
-    assert program.module()(raw).equal(task.preprocessor(raw))
+    assert program.module()(raw).equal(dataset.preprocessor(raw))
 
 
-def test_stored_schema_gives_same_task():
-    task, _ = build_task(OUTAGES["leaked category"][0])
-    resumed, _ = build_task(OUTAGES["leaked category"][0], schema=task.input_spec)
-    assert resumed.fingerprint == task.fingerprint and resumed.preprocessor.has_outages
+def test_stored_schema_gives_same_dataset():
+    dataset, _ = build_dataset(OUTAGES["leaked category"][0])
+    resumed, _ = build_dataset(OUTAGES["leaked category"][0], schema=dataset.input_spec)
+    assert resumed.fingerprint == dataset.fingerprint and resumed.preprocessor.has_outages

@@ -93,7 +93,7 @@ def test_schema_violation_raises_unless_column_is_ignored(
     frame = FRAME.assign(**changes)
     [name] = changes
     assert re.search(message, run_failing_command("--out run --predict", save_frame(frame)))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message.replace("--ignore noise", r"ignore=\['noise'\]")):
         list(Classifier("run", "cpu").predict("t.csv"))
     lines = predict_lines(run_command, "t.csv", f"--ignore {name}")
     assert list(Classifier("run", "cpu", [name]).predict(frame.drop(columns=name))) == lines

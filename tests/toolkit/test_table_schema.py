@@ -4,7 +4,6 @@ import re
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readers import domains
 from support import load_result, needs_package
 from table_support import (
     CLASS_INDEX,
@@ -31,7 +29,7 @@ from table_support import (
     train_table,
 )
 
-import data
+from cda_toolkit.dataset import concatenate_groups
 from cda_toolkit.table import features, reading
 
 ROW_INDEX = np.arange(ROW_COUNT)
@@ -40,8 +38,10 @@ DURATIONS = pd.to_timedelta((1000 * (SIGNAL + 10)).astype(int), unit="s")
 TIMES = pd.Timestamp("2020-01-01") + 1000 * DURATIONS
 
 
-def get_column_type(task, name):
-    return task.input_spec.types[name]["type"] if name in task.input_spec.types else "left out"
+def get_column_type(dataset, name):
+    return (
+        dataset.input_spec.types[name]["type"] if name in dataset.input_spec.types else "left out"
+    )
 
 
 # ---------------------------------------------------------------------------------- columns
@@ -91,7 +91,7 @@ def test_integer_codes_are_numbers_unless_declared(run_command):
 
 def test_csv_codes_require_categorical_flag():
     frame = make_frame(code=np.where(ROW_INDEX % 150, (250 + CODE_INDEX).astype(str), "V57"))
-    with pytest.raises(ValueError, match=r"row 2 has 'V57'.* --categorical code"):
+    with pytest.raises(ValueError, match=r"row 2 has 'V57'.* categorical=\['code'\]"):
         load_frame_dataset(frame)
     assert "v57" in load_frame_dataset(frame, "--categorical code").input_spec.columns["code"]
 
@@ -107,8 +107,8 @@ def test_ambiguous_thousands_separator_raises(separator):
 @needs_package("openpyxl")
 def test_typed_numbers_are_not_parsed_as_text():
     cells = [930 if label else 1.639 for label in CLASS_INDEX]
-    task = load_frame_dataset(make_frame(amount=[*cells[1:], "n/a"]), name="t.xlsx")
-    assert task.input_spec.types["amount"]["range"] == [1.639, 930]
+    dataset = load_frame_dataset(make_frame(amount=[*cells[1:], "n/a"]), name="t.xlsx")
+    assert dataset.input_spec.types["amount"]["range"] == [1.639, 930]
 
 
 @needs_package("openpyxl")
@@ -138,8 +138,8 @@ def test_increasing_id_is_excluded(max_step):
     ids[order] = np.random.default_rng(2).integers(1, max_step, ROW_COUNT).cumsum()
     income = (1e6 * (SIGNAL + NOISE[2] / 1000)).astype(int)  # distinct too, but a measurement
     shifted = income + 10**8 * (PERIOD >= 2)
-    task = load_frame_dataset(make_frame(ticket=ids, income=income, shifted=shifted))
-    assert list(task.input_spec.columns) == ["noise", "income", "shifted"]
+    dataset = load_frame_dataset(make_frame(ticket=ids, income=income, shifted=shifted))
+    assert list(dataset.input_spec.columns) == ["noise", "income", "shifted"]
 
 
 @pytest.mark.parametrize(
@@ -151,9 +151,11 @@ def test_increasing_id_is_excluded(max_step):
     ],
 )
 def test_label_leak_constant_in_unlabelled_rows_is_an_outage(labelled_values, placeholder):
-    task = load_frame_dataset(make_frame(refund=np.where(PERIOD < 2, labelled_values, placeholder)))
-    assert "outage" in task.input_spec.types["refund"]
-    assert all(domain.inputs[:, -1].all() for domain in task.probes)
+    dataset = load_frame_dataset(
+        make_frame(refund=np.where(PERIOD < 2, labelled_values, placeholder))
+    )
+    assert "outage" in dataset.input_spec.types["refund"]
+    assert dataset.x[concatenate_groups(dataset.probes)][:, -1].all()
 
 
 def test_saved_index_and_unnamed_column_are_reported():
@@ -185,7 +187,7 @@ def test_run_prints_classes_and_schema(run_command):
         "Dates: due",
         "Left out (row identifier): row",
         "Left out (constant in the sources): same",
-        "Left out (--ignore): note",
+        "Left out (ignored): note",
     ]
 
 
@@ -211,7 +213,7 @@ COLUMN_TYPES = st.sampled_from(["float", "integer", "boolean", "text", "date", "
 
 @settings(max_examples=30)
 @given(st.lists(COLUMN_TYPES, min_size=1, max_size=4), st.integers(0, 99))
-def test_parquet_and_csv_give_identical_tasks(column_types, seed):
+def test_parquet_and_csv_give_identical_datasets(column_types, seed):
     """A run's weights depend on its data only through what the fingerprint hashes."""
     generator = np.random.default_rng(seed)
     frame = make_frame(
@@ -220,11 +222,11 @@ def test_parquet_and_csv_give_identical_tasks(column_types, seed):
             for i, column_type in enumerate(column_types)
         }
     )
-    parquet_task = load_frame_dataset(frame, name="t.parquet")
-    csv_task = load_frame_dataset(frame, name="t.csv")
-    assert parquet_task.fingerprint == csv_task.fingerprint
-    assert parquet_task.input_spec == csv_task.input_spec
-    assert parquet_task.input_spec.width == 1 + len(column_types)
+    parquet_dataset = load_frame_dataset(frame, name="t.parquet")
+    csv_dataset = load_frame_dataset(frame, name="t.csv")
+    assert parquet_dataset.fingerprint == csv_dataset.fingerprint
+    assert parquet_dataset.input_spec == csv_dataset.input_spec
+    assert parquet_dataset.input_spec.width == 1 + len(column_types)
 
 
 # ---------------------------------------------------------------------------------- labels
@@ -250,7 +252,7 @@ def load_numeric_labels(values, flags=""):
     ids=["prices", "uniform", "counts", "binomial"],
 )
 def test_measurement_label_raises_unless_categorical(values):
-    with pytest.raises(ValueError, match="use --regression"):
+    with pytest.raises(ValueError, match="use DriftRegressor"):
         load_numeric_labels(values)
     assert len(load_numeric_labels(values, "--categorical label").classes) == len(set(values))
 
@@ -310,14 +312,9 @@ def test_run_reports_never_predicted_class(run_command):
 # ---------------------------------------------------------------------------------- hold-out
 
 
-def load_unscaled_task(frame, flags=""):
-    """Return a task that keeps its raw rows, because scaling can clamp two rows to one value."""
-    with mock.patch.object(domains, "MEMORY_LIMIT", 0):
-        return load_frame_dataset(frame, flags)
-
-
-def collect_rows(task_domains):
-    return {tuple(row) for domain in task_domains for row in domain.inputs.raw.tolist()}
+def collect_rows(dataset, groups):
+    """Return the raw rows in `groups`, because scaling can clamp two rows to one value."""
+    return set(map(tuple, dataset.x.raw[concatenate_groups(groups)].tolist()))
 
 
 @settings(max_examples=40)
@@ -327,17 +324,17 @@ def test_hold_out_never_splits_identical_rows(seed, distinct_count, width, level
     distinct = generator.integers(level_count, size=(distinct_count, width)) / 4
     rows = pd.DataFrame(distinct[generator.integers(distinct_count, size=ROW_COUNT)])
     frame = rows.add_prefix("x").assign(period=PERIOD, label=LABELS, id=ROW_INDEX)
-    task = load_unscaled_task(frame)
-    assert collect_rows(task.sources).isdisjoint(collect_rows(task.test_domains))
-    assert task.test_domains or level_count < 100 or distinct_count < 100
+    dataset = load_frame_dataset(frame)
+    assert collect_rows(dataset, dataset.sources).isdisjoint(collect_rows(dataset, dataset.scored))
+    assert dataset.scored or level_count < 100 or distinct_count < 100
 
 
 def test_copies_of_training_rows_are_not_scored():
     frame = make_frame(reading=SIGNAL, label=LABELS)
     frame.loc[350:, ["noise", "reading"]] = frame.loc[:49, ["noise", "reading"]].to_numpy()
-    task = load_unscaled_task(frame, "--sources 1..2")
-    assert collect_rows(task.sources).isdisjoint(collect_rows(task.test_domains))
-    assert "copies of training rows" in task.notes[0]
+    dataset = load_frame_dataset(frame, "--sources 1..2")
+    assert collect_rows(dataset, dataset.sources).isdisjoint(collect_rows(dataset, dataset.scored))
+    assert "copies of training rows" in dataset.notes[0]
 
 
 def test_hold_out_keeps_every_repeated_code_in_training():
@@ -398,8 +395,8 @@ def test_formula_without_cached_value_raises_unless_ignored():
     formulas = np.where(ROW_INDEX == 5, '=IF(A7>0,"ok","bad")', LABELS)
     with pytest.raises(ValueError, match=r"cell B7 of t\.xlsx has a formula with no stored value"):
         load_frame_dataset(make_frame(label=formulas), name="t.xlsx")
-    task = load_frame_dataset(make_frame(remark=formulas), "--ignore remark", "t.xlsx")
-    assert list(task.input_spec.columns) == ["noise"]
+    dataset = load_frame_dataset(make_frame(remark=formulas), "--ignore remark", "t.xlsx")
+    assert list(dataset.input_spec.columns) == ["noise"]
 
 
 @pytest.mark.parametrize(
@@ -454,10 +451,8 @@ def test_real_parquet_tables_give_finite_inputs(real_data):
     if not paths:
         pytest.skip("there are no real tables")
     for path in paths:
-        task = data.load_task(
-            data.DataConfig("table", table=str(path), label="label", attribute="attribute")
-        )
-        assert all(torch.isfinite(domain.inputs).all() for domain in task.sources), path.name
+        dataset = load_table_dataset(path, "--attribute attribute")
+        assert torch.isfinite(dataset.x[concatenate_groups(dataset.sources)]).all(), path.name
 
 
 def make_lead_time_frame():
@@ -477,7 +472,7 @@ def test_resumed_run_keeps_its_integer_codes(run_command, monkeypatch):
     make_lead_time_frame().to_csv("t.csv", index=False)
     flags = "--table t.csv --label label --attribute period --steps 8 --out run"
     with monkeypatch.context() as patch:
-        patch.setattr("readers.table.features.has_digit_codes", lambda _: True)
+        patch.setattr("cda_toolkit.table.features.has_digit_codes", lambda _: True)
         assert "Categorical: lead" in run_command(flags).out
     assert "already trained" in run_command(flags).err
 
@@ -485,8 +480,8 @@ def test_resumed_run_keeps_its_integer_codes(run_command, monkeypatch):
 def test_resumed_run_keeps_its_columns_and_labels(run_command, monkeypatch):
     frame = make_frame(label=ROW_INDEX % 3 - 1, reading=SIGNAL.round(), code=CODE_INDEX)
     with monkeypatch.context() as patch:
-        patch.setattr("readers.table.labels.check_sentinels", lambda *_: None)
-        patch.setattr("readers.table.schema.is_identifier", lambda f, _: f.values.max() > 50)
+        patch.setattr("cda_toolkit.table.labels.check_sentinels", lambda *_: None)
+        patch.setattr("cda_toolkit.table.schema.is_identifier", lambda f, _: f.values.max() > 50)
         assert "(row identifier): code" in train_table(run_command, save_frame(frame)).out
     assert "already trained" in train_table(run_command, "t.csv").err
 
