@@ -89,20 +89,16 @@ def fit_column_scaler(
     """Return a scaler for a table's numeric and categorical columns.
 
     Inputs are ordered by column name, so they do not depend on the order of the file's columns.
-
-    Args:
-        raw: The raw rows (N, width), in float64.
-        schema: The names and categories of the columns of `raw`.
-        source_rows: Indices of the source rows. A numeric column that is constant in them gets no
-            scaled input, and one with a missing value in them gets a missing-value indicator.
-        training_rows: Indices of the source and probe rows, from which the scales are estimated.
-        compute_scores: `compute_normal_scores` or `compute_standard_scores`.
+    A numeric column of `raw` (N, width) that is constant in `source_rows` gets no scaled input, and
+    one with a missing value in them gets an indicator. `compute_scores` estimates each scale from
+    `training_rows`, which are the sources and the probes.
     """
     indices: dict[str, list[int]] = {"numbers": [], "gaps": [], "coded": [], "codes": []}
     knots, scores = [], []
     sampled_rows = sample_rows(training_rows, schema.width)
     names = list(schema.columns)
-    stuck_values = list_stuck_values(schema)
+    outages = [schema.types.get(name, {}).get("outage", {}) for name in names]
+    stuck_values = np.array([outage.get("stuck_value") for outage in outages], float)
     for index in sorted(range(schema.width), key=lambda i: (names[i].casefold(), names[i])):
         categories = schema.columns[names[index]]
         if categories is not None:
@@ -128,32 +124,15 @@ def fit_column_scaler(
     state = {name: torch.tensor(values, dtype=torch.long) for name, values in indices.items()}
     state["knots"] = torch.stack(knots) if knots else raw.new_zeros(0, KNOT_COUNT)
     state["scores"] = torch.stack(scores) if scores else torch.zeros(0, KNOT_COUNT)
-    return Scaler(state | build_outage_state(schema, state))
-
-
-def list_stuck_values(schema: Columns) -> np.ndarray:
-    """Return the value that counts as missing in each column, or NaN.   -> (width,)"""
-    outages = [schema.types.get(name, {}).get("outage", {}) for name in schema.columns]
-    return np.array([outage.get("stuck_value") for outage in outages], float)
-
-
-def build_outage_state(schema: Columns, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the outage buffers of the scaler that has the other buffers `state`, if any."""
-    minima_by_index = {
-        index: 0 if categories else -np.inf
-        for index, (name, categories) in enumerate(schema.columns.items())
-        if "outage" in schema.types.get(name, ())
-    }
-    if not minima_by_index:
-        return {}
-    outage_columns = torch.tensor(list(minima_by_index))
-    input_columns = torch.cat([state["numbers"], state["gaps"], state["coded"], outage_columns[:1]])
-    return {
-        "stuck_values": torch.from_numpy(list_stuck_values(schema)),
-        "outage_columns": outage_columns,
-        "outage_minima": torch.tensor(list(minima_by_index.values()), dtype=torch.float64),
-        "outage_inputs": torch.isin(input_columns, outage_columns).nonzero()[:, 0],
-    }
+    if any(outages):
+        columns = torch.tensor([index for index, outage in enumerate(outages) if outage])
+        input_columns = torch.cat([state["numbers"], state["gaps"], state["coded"], columns[:1]])
+        is_categorical = torch.isin(columns, state["coded"])
+        state["stuck_values"] = torch.from_numpy(stuck_values)
+        state["outage_columns"] = columns
+        state["outage_minima"] = torch.where(is_categorical, 0, -torch.inf).double()
+        state["outage_inputs"] = torch.isin(input_columns, columns).nonzero()[:, 0]
+    return Scaler(state)
 
 
 def compute_normal_scores(sample: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
+from ..dataset import Groups
 from ..messages import InputError, Option
 from . import dates, numbers
-from .column import Column
-from .features import DATE, DURATION, NUMBER
+from .column import Column, ParsedColumn
 from .table import Table
 
 # The bits of a row's role. With --backtest, a row can be both PROBE and SCORED.
@@ -31,9 +33,11 @@ class RowAssignment:
     domain_indices: np.ndarray  # indices into `attribute_by_domain`
     attribute_by_domain: dict[str, float]  # each domain's mean attribute value, by its name
     attribute_values: np.ndarray
+    has_attribute: bool  # False if the attribute is only the row order
 
-    def sort_by_attribute(self) -> np.ndarray:
-        """Return the row indices in the order of the attribute, with ties in a random order."""
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The row indices in the order of the attribute, with ties in a random order."""
         order = np.random.default_rng(0).permutation(len(self.y))
         return order[self.attribute_values[order].argsort(kind="stable")]
 
@@ -44,33 +48,29 @@ class RowAssignment:
     def list_rows_by_role(self) -> list[np.ndarray]:
         return [self.find_rows(role) for role in (SOURCE, PROBE, SCORED)]
 
+    def group_rows(self, role: int) -> Groups:
+        """Divide `find_rows(role)` by domain, leaving out a domain that has none."""
+        rows, names = self.find_rows(role), self.attribute_by_domain
+        sizes = np.bincount(self.domain_indices[rows], minlength=len(names)).tolist()
+        groups = torch.tensor(rows[self.domain_indices[rows].argsort(kind="stable")]).split(sizes)
+        return {name: group for name, group in zip(names, groups, strict=True) if len(group)}
+
 
 @dataclass(frozen=True)
 class Attribute:
-    """The parsed attribute column.
-
-    Attributes:
-        name: The column's name.
-        values: Each row's value (N,), which orders the rows. A date is days since 1970 in UTC.
-        written_values: The values (N,) that select rows and name domains: local time for a date,
-            and float32 for a float32 column.
-        is_dated: Whether the values are dates.
-        date_order: A key of `dates.FORMATS_BY_ORDER`, if the column's dates need one.
-        format: How to parse the column in other tables, as an entry of a schema's `types`.
-    """
+    """The parsed attribute column of N rows."""
 
     name: str
-    values: np.ndarray
-    written_values: np.ndarray
-    is_dated: bool = False
-    date_order: str | None = None
-    format: Mapping[str, Any] = field(default_factory=dict)
+    values: np.ndarray  # (N,): they order the rows
+    written_values: np.ndarray  # (N,): they select rows and name domains; a date is in local time
+    format: dict[str, Any]  # see `ParsedColumn`
+
+    @property
+    def is_dated(self) -> bool:
+        return self.format["type"] == dates.DATE
 
     def match_spans(self, spans: Sequence[str]) -> np.ndarray:
-        """Return a mask of the rows in any of `spans`: a value, or a range A..B, A.. or ..B.
-
-        Ranges are closed. Raise if a span matches no row.
-        """
+        """Return a mask of the rows in any of `spans`: a value, or a closed A..B, A.. or ..B."""
         values = self.written_values
         is_selected = np.zeros(len(values), bool)
         for span in spans:
@@ -80,10 +80,8 @@ class Attribute:
             is_in_span = (low <= values) & (values <= high)
             if not is_in_span.any():
                 minimum, maximum = self.format_values(np.array([values.min(), values.max()]), 0)
-                raise InputError(
-                    Option("sources", span),
-                    f" matches no row; column {self.name} ranges from {minimum} to {maximum}",
-                )
+                extent = f"column {self.name} ranges from {minimum} to {maximum}"
+                raise InputError(Option("sources", span), f" matches no row; {extent}")
             is_selected |= is_in_span
         return is_selected
 
@@ -99,14 +97,13 @@ class Attribute:
                 text = f"{text[:4]}-{text[4:]}"
             elif not re.match(r"\d{4}", text):
                 column = Column(self.name, pa.array([text]), np.ones(1, int))
-                day = dates.parse_dates(column, self.date_order).local_times[0]
+                day = dates.parse_dates(column, self.format["order"]).get_written_values()[0]
                 text = str(pd.Timestamp(day, unit="D").date())
             period = pd.Period(text)
         except ValueError as error:
             example = "2024-01-31 or 2023..2024-06" if self.is_dated else "3 or 1..2.5"
-            raise InputError(
-                Option("sources"), f" takes values like {example}, not {text}"
-            ) from error
+            requirement = f" takes values like {example}, not {text}"
+            raise InputError(Option("sources"), requirement) from error
         # The margin includes the period's first instant despite rounding, and excludes the next's.
         start = period.start_time.timestamp() - 1e-4
         end = (period + 1).start_time.timestamp() - 1e-4
@@ -125,12 +122,9 @@ class Attribute:
     ) -> tuple[np.ndarray, dict[str, float]]:
         """Return each row's domain index (N,), and each domain's mean value by name, ascending.
 
-        Args:
-            roles: Each row's role (N,).
-            bin_count: The approximate number of equal-frequency bins; a column with no more
-                distinct values has a domain for each. 0 gives a domain for each of up to
-                `MAX_UNBINNED_VALUES` values, and otherwise `DEFAULT_BIN_COUNT` bins.
-            has_named_sources: Whether --sources selected the source rows.
+        The domains are about `bin_count` equal-frequency bins, or one for each value if there are
+        no more. 0 gives one for each of up to `MAX_UNBINNED_VALUES`, and else `DEFAULT_BIN_COUNT`.
+        `roles` (N,) and `has_named_sources` are as in `find_bin_starts`.
         """
         values, first_rows, indices, counts = np.unique(
             self.values, return_index=True, return_inverse=True, return_counts=True
@@ -147,12 +141,9 @@ class Attribute:
         # Use the lowest precision that gives unique names. Local times can repeat; UTC cannot.
         written_values = self.written_values[first_rows]
         for name_values, precision in product((written_values, values), range(3)):
-            lows = self.format_values(name_values[starts], precision)
-            highs = self.format_values(name_values[ends], precision)
-            names = [
-                low if low == high else f"{low}..{high}"
-                for low, high in zip(lows, highs, strict=True)
-            ]
+            lows, highs = (self.format_values(name_values[i], precision) for i in (starts, ends))
+            bounds = zip(lows, highs, strict=True)
+            names = [low if low == high else f"{low}..{high}" for low, high in bounds]
             if len(set(names)) == len(names):
                 break
         means = np.add.reduceat(values * counts, starts) / np.add.reduceat(counts, starts)
@@ -166,37 +157,27 @@ def convert_to_times(days: np.ndarray) -> np.ndarray:
     return (days * 86400e6).round().astype("datetime64[us]") + np.timedelta64(5, "us")
 
 
-def parse_attribute(column: Column) -> Attribute:
-    """Parse `column` as numbers, dates or durations, with NaN where a value is missing."""
+def parse_attribute(column: Column) -> ParsedColumn:
+    """Parse `column` as numbers in any unit, durations or dates."""
     is_numeric = numbers.looks_numeric(column) and not dates.looks_like_dates(column)
     if is_numeric and not dates.has_dates_in_digits(column):
-        values, _, decimal_mark = numbers.parse_numbers(column)
+        values, number_format, _ = numbers.parse_numbers(column)
         # NumPy compares a float32 array with a bound in float32, so 0.3 selects the rows at 0.3.
-        is_float32 = pa.types.is_float32(column.values.type)
-        written_values = values.astype(np.float32) if is_float32 else values
-        number_format = {"type": NUMBER, "unit": None, "decimal_mark": decimal_mark}
-        return Attribute(column.name, values, written_values, format=number_format)
+        written = values.astype(np.float32) if pa.types.is_float32(column.values.type) else None
+        return ParsedColumn(values, number_format | {"unit": None}, written)
     if dates.looks_like_durations(column):
-        seconds = dates.parse_durations(column)
-        return Attribute(column.name, seconds, seconds, format={"type": DURATION})
-
-    instants, local_times, order = dates.parse_dates(column)
-    is_placeholder = np.abs(instants) > dates.MAX_DAYS
-    if is_placeholder.any():
-        column.raise_cell_error(
-            is_placeholder, "which is a placeholder, not a real date; correct or empty that cell"
-        )
-    date_format = {"type": DATE, "order": order}
-    return Attribute(column.name, instants, local_times, True, order, date_format)
+        return dates.parse_durations(column)
+    parsed = dates.parse_dates(column)
+    reason = "which is a placeholder, not a real date; correct or empty that cell"
+    column.check_cells(np.abs(parsed.values) > dates.MAX_DAYS, reason)
+    return parsed
 
 
 def read_attribute(table: Table, name: str) -> Attribute:
     """Parse the column `name` with `parse_attribute`. Raise if all of its values are missing."""
     column = table.get_column(name)
-    if column.values.null_count < len(column):
-        attribute = parse_attribute(column)
-        if np.isfinite(attribute.values).any():
-            return attribute
+    if column.is_valid.any() and np.isfinite((parsed := parse_attribute(column)).values).any():
+        return Attribute(column.name, parsed.values, parsed.get_written_values(), parsed.format)
     raise InputError(
         f"column {name} is empty; ", Option("attribute"), " needs a column of numbers or dates"
     )
@@ -208,11 +189,10 @@ def resolve_dates(table: Table, name: str) -> Table:
     A part of the table may not show whether 03/04/2024 has the day first.
     """
     attribute = read_attribute(table, name)
-    if attribute.date_order is None:
+    if attribute.format.get("order") is None:
         return table
-    return table.replace_column(
-        name, pa.chunked_array([convert_to_times(attribute.written_values)])
-    )
+    times = convert_to_times(attribute.written_values)
+    return table.replace_column(name, pa.chunked_array([times]))
 
 
 def find_bin_starts(
@@ -224,9 +204,9 @@ def find_bin_starts(
     equal-frequency bins. If roles change too often, only the edges of the sources split segments;
     if those are too many as well, and not from --sources, there is one segment.
     """
-    segment_starts = find_run_starts(roles)
+    segment_starts, _ = find_runs(roles)
     if len(segment_starts) > DEFAULT_BIN_COUNT:
-        segment_starts = find_run_starts(roles & SOURCE)
+        segment_starts, _ = find_runs(roles & SOURCE)
         if len(segment_starts) > DEFAULT_BIN_COUNT and not has_named_sources:
             segment_starts = np.zeros(1, int)
     target_row_count = counts[(roles & SOURCE) == 0].sum()
@@ -238,10 +218,13 @@ def find_bin_starts(
         segment_bin_count = max(1, round(bin_count * segment.sum() / total_row_count))
         mid_ranks = segment.cumsum() - segment / 2
         bin_indices = (segment_bin_count * mid_ranks / segment.sum()).astype(int)
-        starts += (start + find_run_starts(bin_indices)).tolist()
+        starts += (start + find_runs(bin_indices)[0]).tolist()
     return starts
 
 
-def find_run_starts(values: np.ndarray) -> np.ndarray:
-    """Return the index at which each run of equal, non-negative `values` starts."""
-    return np.flatnonzero(np.diff(values, prepend=-1))
+def find_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the length of each run of equal `values`. NaN equals NaN."""
+    is_blank = np.isnan(values)
+    is_repeat = (values[1:] == values[:-1]) | (is_blank[1:] & is_blank[:-1])
+    starts = np.flatnonzero(np.append(True, ~is_repeat))
+    return starts, np.diff(starts, append=len(values))

@@ -2,14 +2,14 @@
 
 import re
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .column import Column, clean_texts, convert_to_floats, match_pattern
+from .column import Column, ParsedColumn, convert_to_floats, extract_groups, match_pattern
 
+DATE, DURATION = "date", "duration"
 MICROSECONDS_PER_DAY = 86_400e6
 MAX_DAYS = 365 * 500  # from 1970; a date beyond this is a placeholder such as 9999-12-31
 
@@ -37,43 +37,30 @@ TIME_PARTS = (
     r"(?:(?P<offset_sign>[-+])(?P<offset_hour>[01]?\d):?(?P<offset_minute>[0-5]\d)?)?"
     r"(?: ?(?:\(.*\)|\[.*\]))?(?P<after>.*))?$"
 )
-DURATION = (  # as in 2 days 03:00:00, 1:30, 1:30 pm, 1h 30m and PT90M
+DURATION_PATTERN = (  # as in 2 days 03:00:00, 1:30, 1:30 pm, 1h 30m and PT90M
     r"^-?(\d+ days?\b|\d+:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?$"
     r"|(\d+ ?(d|h|hours?|m|min|minutes?|s|sec|seconds?) ?){2,}$|p(\d+d)?t\d.*[hms]$)"
 )
 
 
-class Dates(NamedTuple):
-    """A parsed date column. The arrays have the shape (N,)."""
-
-    instants: np.ndarray  # days since 1970 in UTC, with NaN where a date is missing
-    local_times: np.ndarray  # days since 1970 as written, ignoring the UTC offset
-    order: str | None = None  # a key of FORMATS_BY_ORDER, if any cell needed one
-
-
-def is_date_type(arrow_type: pa.DataType) -> bool:
-    return pa.types.is_timestamp(arrow_type) or pa.types.is_date(arrow_type)
-
-
-def parse_dates(column: Column, expected_order: str | None = None) -> Dates:
+def parse_dates(column: Column, expected_order: str | None = None) -> ParsedColumn:
     """Parse every cell of `column` as a date, or raise a CellError.
 
     `expected_order`, a key of `FORMATS_BY_ORDER`, is the order of every cell that fits it.
     """
+    date_format = {"type": DATE, "order": None}
     if getattr(column.values.type, "tz", None):
-        local_times = pa.array(column.values.to_pandas().dt.tz_localize(None))
-        return Dates(convert_to_days(column.values), convert_to_days(local_times))
-    if is_date_type(column.values.type) or column.is_text:
+        local_times = convert_to_days(pa.array(column.values.to_pandas().dt.tz_localize(None)))
+        return ParsedColumn(convert_to_days(column.values), date_format, local_times)
+    if column.is_text or looks_like_dates(column):
         with suppress(pa.ArrowInvalid):  # text takes this path if it is ISO 8601 with no zone
-            days = convert_to_days(column.values)
-            return Dates(days, days)
+            return ParsedColumn(convert_to_days(column.values), date_format)
 
-    texts = clean_texts(column.values.cast(pa.string()))
-    date_texts, times, offsets = split_times(texts)
-    days, order = parse_date_texts(column, date_texts, expected_order)
+    date_texts, times, offsets = split_times(column.get_texts())
+    days, date_format["order"] = parse_date_texts(column, date_texts, expected_order)
     local_times = days * MICROSECONDS_PER_DAY + times
-    instants = local_times - offsets
-    return Dates(instants / MICROSECONDS_PER_DAY, local_times / MICROSECONDS_PER_DAY, order)
+    instants = (local_times - offsets) / MICROSECONDS_PER_DAY
+    return ParsedColumn(instants, date_format, local_times / MICROSECONDS_PER_DAY)
 
 
 def convert_to_days(values: pa.Array) -> np.ndarray:
@@ -86,8 +73,7 @@ def split_times(texts: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Return the texts without their times, and the times and UTC offsets in microseconds."""
     texts = pc.replace_substring_regex(texts, r"^(\d{8})t?(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4")
     texts = pc.replace_substring_regex(texts, r"(^| )(\d\d?) ?([ap]m)\b", r"\1\2:00\3")
-    matches = pc.extract_regex(texts, "(?s)" + TIME_PARTS)
-    parts = {field.name: pc.struct_field(matches, field.name) for field in matches.type}
+    parts = extract_groups(texts, "(?s)" + TIME_PARTS)
 
     def get_number(name: str) -> np.ndarray:
         return convert_to_floats(pc.utf8_lpad(pc.replace_substring(parts[name], ",", "."), 1, "0"))
@@ -113,28 +99,23 @@ def tokenize_date(text: str) -> str:
     return " ".join(MONTH_BY_WORD.get(word, word) for word in words if word not in IGNORED_WORDS)
 
 
-def apply_formats(tokens: list[str], formats: tuple[str, ...]) -> np.ndarray:
-    """Return days since 1970 under the first of `formats` that fits each text, or else NaN."""
-    import pandas as pd
-
-    days = np.full(len(tokens), np.nan)
-    texts = np.array(tokens, object)
-    for date_format in formats:
-        is_unparsed = np.isnan(days)
-        parsed = pd.to_datetime(texts[is_unparsed], format=date_format, errors="coerce")
-        days[is_unparsed] = convert_to_days(pa.array(parsed))
-    return days
-
-
 def parse_in_each_order(tokens: list[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Return days since 1970 for each field order, and a mask of the `tokens` that need one."""
-    days = apply_formats(tokens, UNAMBIGUOUS_FORMATS)
-    needs_order = np.isnan(days)
+    import pandas as pd
+
+    def fill_days(days: np.ndarray, formats: tuple[str, ...]) -> np.ndarray:
+        for date_format in formats:
+            is_unparsed = np.isnan(days)
+            parsed = pd.to_datetime(texts[is_unparsed], format=date_format, errors="coerce")
+            days[is_unparsed] = convert_to_days(pa.array(parsed))
+        return days
+
+    texts = np.array(tokens, object)
+    days = fill_days(np.full(len(tokens), np.nan), UNAMBIGUOUS_FORMATS)
     days_by_order = {
-        order: np.where(needs_order, apply_formats(tokens, formats), days)
-        for order, formats in FORMATS_BY_ORDER.items()
+        order: fill_days(days.copy(), each) for order, each in FORMATS_BY_ORDER.items()
     }
-    return days_by_order, needs_order
+    return days_by_order, np.isnan(days)
 
 
 def parse_date_texts(
@@ -155,26 +136,19 @@ def parse_date_texts(
             column.raise_cell_error(np.append(is_invalid, False)[indices], reason)
 
     hint = "write dates as 2024-01-31"
-    check_texts(
-        np.isnan(list(days_by_order.values())).all(0),
-        "but expected a number, or a date such as 2024-01-31 or 2024-01-31 10:00+01:00",
-    )
-    likeliest_order = min(days_by_order, key=lambda order: np.isnan(days_by_order[order]).sum())
-    check_texts(
-        np.isnan(days_by_order[likeliest_order]),
-        f"but another cell has the {likeliest_order}; {hint}",
-    )
+    failures = {order: np.isnan(days) for order, days in days_by_order.items()}
+    reason = "but expected a number, or a date such as 2024-01-31 or 2024-01-31 10:00+01:00"
+    check_texts(np.all(list(failures.values()), 0), reason)
+    best_order = min(failures, key=lambda order: failures[order].sum())
+    check_texts(failures[best_order], f"but another cell has the {best_order}; {hint}")
 
-    orders = [order for order, days in days_by_order.items() if not np.isnan(days).any()]
+    orders = [order for order in failures if not failures[order].any()]
     if expected_order in orders:
         orders = [str(expected_order)]
     elif expected_order:
-        expected_days = days_by_order[expected_order]
-        check_texts(
-            np.isfinite(expected_days) & (expected_days != days_by_order[likeliest_order]),
-            f"but other cells have the {likeliest_order}, and training had the {expected_order}; "
-            f"{hint}",
-        )
+        differs = days_by_order[expected_order] != days_by_order[best_order]
+        reason = f"but other cells have the {best_order}, and training had the {expected_order}"
+        check_texts(differs & ~failures[expected_order], f"{reason}; {hint}")
     order, *other_orders = drop_unlikely_orders(orders, np.array(texts, str)[needs_order])
     days = days_by_order[order]
     for other_order in other_orders:
@@ -207,8 +181,8 @@ def drop_unlikely_orders(orders: list[str], texts: np.ndarray) -> list[str]:
 def looks_like_dates(column: Column) -> bool:
     """Whether the column has a date type, or most of its texts are dates in some order."""
     if not column.is_text:
-        return is_date_type(column.values.type)
-    texts = clean_texts(column.sample_cells(100).values.cast(pa.string())).drop_null()
+        return pa.types.is_timestamp(column.values.type) or pa.types.is_date(column.values.type)
+    texts = column.get_texts(100)
     if match_pattern(texts, POSSIBLE_DATE).sum() <= len(texts) / 2:
         return False
     date_texts, _, _ = split_times(texts)
@@ -220,43 +194,40 @@ def has_dates_in_digits(column: Column) -> bool:
     """Whether every cell is a date that also parses as a number, such as 20240131 or 03.2024."""
     month_and_year = r"(0[1-9]|1[0-2])\.(19|20)\d\d" if column.is_text else "$^"
     pattern = rf"^({COMPACT_DATE}(\d{{6}})?(\.0)?|{month_and_year})$"
-    return all(
-        match_pattern(clean_texts(cells.values.cast(pa.string())).drop_null(), pattern).all()
-        for cells in (column.sample_cells(20), column)
-    )
+    is_sample_match = match_pattern(column.get_texts(20), pattern).all()
+    return bool(is_sample_match and match_pattern(column.get_texts().drop_null(), pattern).all())
 
 
 def looks_like_durations(column: Column) -> bool:
     """Whether the column holds durations or times of day, by its type or by most of its texts."""
     if not column.is_text:
         return pa.types.is_duration(column.values.type) or pa.types.is_time(column.values.type)
-    texts = clean_texts(column.sample_cells(100).values).drop_null()
-    return bool(match_pattern(texts, DURATION).sum() > len(texts) / 2)
+    texts = column.get_texts(100)
+    return bool(match_pattern(texts, DURATION_PATTERN).sum() > len(texts) / 2)
 
 
-def parse_durations(column: Column) -> np.ndarray:
-    """Return each cell in seconds (N,), or raise a CellError. A time of day counts from 00:00."""
+def parse_durations(column: Column) -> ParsedColumn:
+    """Parse each cell as seconds, or raise a CellError. A time of day counts from 00:00."""
     import pandas as pd
 
-    if pa.types.is_duration(column.values.type) or pa.types.is_time(column.values.type):
+    if not column.is_text and looks_like_durations(column):
         make_type = pa.duration if pa.types.is_duration(column.values.type) else pa.time64
         microseconds = column.values.cast(make_type("us"), safe=False).cast(pa.int64())
-        return convert_to_floats(microseconds) / 1e6
+        return ParsedColumn(convert_to_floats(microseconds) / 1e6, {"type": DURATION})
 
-    texts = clean_texts(column.values.cast(pa.string()))
+    texts = column.get_texts()
     if match_pattern(texts, r"\d ?[ap]m$").any():
         remainders, times, _ = split_times(texts)
         seconds = np.where(match_pattern(remainders, r"\S"), np.nan, times / 1e6)
     else:
         has_two_fields = match_pattern(texts, r"^-?\d+:\d\d$")
         if has_two_fields.any() and match_pattern(texts, r":\d\d:").any():
-            column.raise_cell_error(has_two_fields, "which could be h:mm or m:ss; write h:mm:ss")
+            column.check_cells(has_two_fields, "which could be h:mm or m:ss; write h:mm:ss")
         texts_with_seconds = pc.replace_substring_regex(texts, r"^(-?\d+:\d\d)$", r"\1:00")
         iso_texts = pc.if_else(pc.starts_with(texts, "p"), pc.utf8_upper(texts), texts_with_seconds)
         with_units = pc.if_else(match_pattern(texts, "[:a-z]"), iso_texts, None)
         durations = pd.to_timedelta(with_units.to_pandas(), errors="coerce")
         seconds = durations.dt.total_seconds().to_numpy()
     is_invalid = np.isnan(seconds) & np.asarray(texts.is_valid())
-    if is_invalid.any():
-        column.raise_cell_error(is_invalid, "but expected a duration such as 1:30:00")
-    return seconds
+    column.check_cells(is_invalid, "but expected a duration such as 1:30:00")
+    return ParsedColumn(seconds, {"type": DURATION})

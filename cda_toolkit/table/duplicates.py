@@ -5,8 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from ..dataset import select_held_out
+from ..dataset import Columns, select_held_out
+from ..settings import TableSettings
 from .binning import SCORED, SOURCE, RowAssignment
+from .outages import MIN_RUN_LENGTH
+from .schema import is_constant, parse_categories
+from .table import Table
 
 # Repeats of a row are copies if independent columns would give fewer matches in the sources.
 MAX_CHANCE_MATCHES = 0.05
@@ -30,20 +34,39 @@ def hash_late_rows(raw: np.ndarray, rows: RowAssignment) -> tuple[int, ...]:
 
     Neighbours are along the attribute. A row that repeats has no hash, as a new row may equal it.
     """
-    order = rows.sort_by_attribute()
     source_domains = rows.domain_indices[rows.roles == SOURCE]
     is_trained = (rows.y >= 0) & np.isin(rows.domain_indices, source_domains)  # or held out
     window = np.ones(LATE_WINDOW_SIZE)
-    excess = np.convolve(np.where(rows.y[order] < 0, 1, -1), window)[LATE_WINDOW_SIZE // 2 :][
-        : len(order)
-    ]
-    late_rows = order[(excess > 0) & is_trained[order]]
+    excess = np.convolve(np.where(rows.y[rows.order] < 0, 1, -1), window)[LATE_WINDOW_SIZE // 2 :]
+    late_rows = rows.order[(excess[: len(raw)] > 0) & is_trained[rows.order]]
     if not len(late_rows):
         return ()
-    hashes, groups, counts = np.unique(
-        hash_rows(raw.T, len(raw)), return_inverse=True, return_counts=True
-    )
-    return tuple(hashes[groups[late_rows]][counts[groups[late_rows]] == 1].tolist())
+    hashes = hash_rows(raw.T, len(raw))
+    _, groups, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return tuple(hashes[late_rows[counts[groups[late_rows]] == 1]].tolist())
+
+
+def select_identifying(
+    table: Table, rows: RowAssignment, settings: TableSettings, schema: Columns, raw: torch.Tensor
+) -> list[np.ndarray]:
+    """Return the columns in which identical rows agree. A stored run's hold-out depends on them."""
+    if not schema.columns:  # embeddings
+        return list(raw.numpy().T)
+    columns = dict(zip(schema.columns, raw.numpy().T, strict=True))
+    for name, categories in schema.columns.items():
+        if categories:
+            ids = parse_categories(table.get_column(name)).values  # `raw` pools rare values
+            _, counts = np.unique(ids[rows.roles == SOURCE], return_counts=True, equal_nan=False)
+            if (counts > 1).any():
+                columns[name] = ids
+    is_unlabelled = rows.y < 0
+    is_checked = is_unlabelled.sum() >= MIN_RUN_LENGTH  # for a leak, in which copies may differ
+    categorical_names = table.resolve_names(settings.categorical)
+    return [
+        values
+        for name, values in columns.items()
+        if name in categorical_names or not (is_checked and is_constant(values[is_unlabelled]))
+    ] or list(columns.values())
 
 
 def classify_repeats(
@@ -71,53 +94,36 @@ def classify_repeats(
     return is_copied, is_essential & ~is_copied & (group_sizes > 1)
 
 
-def hold_out_rows(
-    columns: Sequence[np.ndarray],
-    y: np.ndarray,
-    roles: np.ndarray,
-    domain_indices: np.ndarray,
-    validate: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Hold out source rows for scoring. Identical rows are held out together or not at all.
+def hold_out_rows(columns: Sequence[np.ndarray], rows: RowAssignment, validate: bool) -> int:
+    """Change the role of some source rows to SCORED, and remove it from copies of training rows.
 
-    Args:
-        columns: The values (N,) of each column in which identical rows agree. If there are no
-            columns, all rows count as distinct.
-        y: Each row's class index (N,), or -1 where the label is blank.
-        roles: Each row's role (N,).
-        domain_indices: Each row's domain (N,).
-        validate: Whether to hold out a fifth of each class instead of a tenth.
-
-    Returns:
-        `roles` with SCORED for the held-out rows, and a mask (N,) of the copies of training rows.
-        The mask excludes the first training row of each group.
+    Rows that agree in all `columns`, if there are any, are held out together or not at all.
+    `validate` holds out a fifth of each class instead of a tenth. Return the number of copies.
     """
-    is_source = roles == SOURCE
+    y, roles = rows.y, rows.roles
+    is_source, is_labelled = roles == SOURCE, y >= 0
     hashes = np.arange(len(y), dtype=np.uint64)
     if len(columns):
-        is_labelled = y >= 0
-        hashes[is_labelled] = hash_rows(
-            (values[is_labelled] for values in columns), is_labelled.sum()
-        )
+        labelled_columns = (values[is_labelled] for values in columns)
+        hashes[is_labelled] = hash_rows(labelled_columns, is_labelled.sum())
     _, groups = np.unique(hashes, return_inverse=True)
     source_rows = np.flatnonzero(is_source)
     _, first_indices = np.unique(groups[source_rows], return_index=True)
     first_rows = np.sort(source_rows[first_indices])
-
-    def count_group_rows(is_counted: np.ndarray) -> np.ndarray:
-        return np.bincount(groups[is_counted], minlength=len(y))[groups[first_rows]]
-
-    is_repeated = count_group_rows(is_source | ((roles & SCORED) > 0)) > 1
-    repeated_rows = first_rows[is_repeated]
-    is_copied, is_essential = classify_repeats(
-        columns, is_source, repeated_rows, count_group_rows(is_source)[is_repeated]
-    )
+    source_counts = np.bincount(groups[is_source], minlength=len(y))
+    used_counts = source_counts + np.bincount(groups[(roles & SCORED) > 0], minlength=len(y))
+    repeated_rows = first_rows[used_counts[groups[first_rows]] > 1]
+    group_sizes = source_counts[groups[repeated_rows]]
+    is_copied, is_essential = classify_repeats(columns, is_source, repeated_rows, group_sizes)
 
     candidates = np.setdiff1d(first_rows, repeated_rows[is_essential], assume_unique=True)
     is_held_out = select_held_out(
-        torch.tensor(y[candidates]), torch.tensor(domain_indices[candidates]), validate
+        torch.tensor(y[candidates]), torch.tensor(rows.domain_indices[candidates]), validate
     )
     in_held_out_group = np.isin(groups, groups[candidates[is_held_out.numpy()]])
     is_copy = np.isin(groups, groups[repeated_rows[is_copied]]) & ~in_held_out_group
     is_copy[first_rows] = False
-    return np.where(is_source & in_held_out_group, SCORED, roles), is_copy
+    roles[is_source & in_held_out_group] = SCORED
+    copy_count = np.count_nonzero(roles[is_copy] & SCORED)
+    roles[is_copy] &= ~SCORED
+    return int(copy_count)

@@ -10,8 +10,7 @@ from torch import Tensor
 from ..dataset import Columns
 from ..messages import InputError, Option, format_name_list
 from . import dates, numbers
-from .column import KEY_RULE, MISSING_MARKERS, Column, make_key
-from .features import DATE, DURATION
+from .column import MISSING_MARKERS, Column, make_key
 from .table import Table
 
 BOOLEAN_PAIRS = ("false", "true"), ("no", "yes"), ("0", "1"), ("f", "t"), ("n", "y")
@@ -22,8 +21,10 @@ RAW_ROW_FORMAT = (
     "A missing value is NaN. By its entry in `types`, a number is in its unit, or a fraction if "
     "that is %; a date is days since 1970 in UTC; and a duration is seconds. A category is its "
     "index in its column's list, or else -1. The list has the commonest spelling of each, in lower "
-    f"case. To match any other spelling, on both sides {KEY_RULE}. In a list of booleans, true, "
-    "yes, t, y and 1 are one value, as are false, no, f, n and 0"
+    "case. To match any other spelling, on both sides apply Unicode NFKC and case folding, trim "
+    "and collapse white space, drop one final full stop, and write a whole number without leading "
+    "zeros, exponent or decimal part. In a list of booleans, true, yes, t, y and 1 are one value, "
+    "as are false, no, f, n and 0"
 )
 
 
@@ -44,66 +45,50 @@ def encode_table(table: Table, schema: Columns, ignored_names: Collection[str] =
         if is_ignored:
             values[:] = BLANK_CODE if categories else np.nan
         elif categories:
-            has_other_code = "rare" in schema.types[name]  # stored since format 6
-            values[:] = encode_categories(table.get_column(name), categories, has_other_code)
+            other_code = (
+                OTHER_CODE if "rare" in schema.types[name] else BLANK_CODE
+            )  # before format 6
+            values[:] = encode_categories(table.get_column(name), categories, other_code)
         else:
             values[:] = encode_quantities(table.get_column(name), schema.types[name])
     return torch.from_numpy(raw).T
 
 
-def encode_categories(
-    column: Column, categories: list[str], has_other_code: bool = False
-) -> np.ndarray:
-    """Return each cell's index in `categories`. Any spelling of a boolean matches.
-
-    Any other cell is `BLANK_CODE` or, with `has_other_code` and unless it is blank, `OTHER_CODE`.
-    """
-    other_code = OTHER_CODE if has_other_code else BLANK_CODE
+def encode_categories(column: Column, categories: list[str], other: int = BLANK_CODE) -> np.ndarray:
+    """Return each cell's index in `categories`, or else `BLANK_CODE` if it is blank, or `other`."""
     codes = {make_key(category): code for code, category in enumerate(categories)}
-    for pair in BOOLEAN_PAIRS:
+    for pair in BOOLEAN_PAIRS:  # any spelling of a boolean matches
         is_unambiguous = pair in BOOLEAN_PAIRS[:2]  # a lone "0", "f" or "n" may not be a boolean
         if codes.keys() == set(pair) or (is_unambiguous and codes.keys() < set(pair)):
-            codes = {
-                synonym: codes.get(key, other_code)
-                for synonyms in BOOLEAN_PAIRS
-                for synonym, key in zip(synonyms, pair, strict=True)
-            }
+            codes = {each[i]: codes.get(pair[i], other) for each in BOOLEAN_PAIRS for i in (0, 1)}
             break
     codes = dict.fromkeys(MISSING_MARKERS, BLANK_CODE) | codes
-    return np.array([codes.get(key, other_code) for key in column.keys])[column.distinct.indices]
+    return column.map_keys(lambda key: codes.get(key, other))
 
 
 def encode_quantities(column: Column, summary: dict[str, Any]) -> np.ndarray:
     """Parse `column` with the type and unit in `summary`, its entry in the schema's `types`."""
     if column.values.null_count == len(column):
         return np.full(len(column), np.nan)
-    if summary["type"] == DATE:
-        return dates.parse_dates(column, summary["order"]).instants
-    if summary["type"] == DURATION:
-        return dates.parse_durations(column)
+    if summary["type"] == dates.DATE:
+        return dates.parse_dates(column, summary["order"]).values
+    if summary["type"] == dates.DURATION:
+        return dates.parse_durations(column).values
 
-    values, unit, _ = numbers.parse_numbers(column, summary.get("decimal_mark"), summary["range"])
-    expected_unit = summary["unit"]
+    parsed = numbers.parse_numbers(column, summary.get("decimal_mark"), summary["range"])
+    values, unit, expected_unit = parsed.values, parsed.format["unit"], summary["unit"]
     if expected_unit in (None, unit) or np.isnan(values).all():
         return values
     # A unit may be omitted, as in training. Only an omitted % can change the scale of a value.
     low, high = summary["range"]
     is_rescaled = "%" in (unit, expected_unit) and numbers.is_far_outside(values, low, high).any()
     if (unit and expected_unit) or is_rescaled:
-        actual = f"the unit {unit}" if unit else "no unit"
-        expected = f"the unit {expected_unit}" if expected_unit else "no unit"
+        actual, expected = (f"the unit {u}" if u else "no unit" for u in (unit, expected_unit))
         raise ValueError(
             f"column {column.name} has {actual}, but in training it had {expected} and values "
             f"from {low:g} to {high:g}; convert it"
         )
     return values
-
-
-def count_outliers(values: np.ndarray, low: float, high: float) -> int:
-    """Count the `values` outside [low, high], or return 0 if they are at most 1% and not far."""
-    outside = values[(values < low) | (values > high)]
-    is_far = numbers.is_far_outside(outside, low, high)
-    return len(outside) if len(outside) > len(values) / 100 or is_far.any() else 0
 
 
 def iterate_columns(
@@ -143,11 +128,12 @@ def describe_drift(raw: Tensor, schema: Columns, ignored_names: Collection[str])
         is_empty &= is_missing
         if is_missing.mean() > min(summary["missing"] + 0.05, 0.99):
             missing_columns.append(f"{name} ({is_missing.mean():.0%})")
-        if summary.get("range") and (outlier_count := count_outliers(values, *summary["range"])):
-            outlier_counts.append((outlier_count, name))
+        low, high = summary.get("range") or (-np.inf, np.inf)
+        outliers = values[(values < low) | (values > high)]
+        if len(outliers) > len(values) / 100 or numbers.is_far_outside(outliers, low, high).any():
+            outlier_counts.append((len(outliers), name))
 
-    outlier_counts.sort(reverse=True)
-    outlier_columns = [f"{name} ({count:,})" for count, name in outlier_counts]
+    outlier_columns = [f"{name} ({n:,})" for n, name in sorted(outlier_counts, reverse=True)]
     empty_rows = [str(index + 1) for index in np.flatnonzero(is_empty)]
     notes = {
         f"of {len(raw):,} rows, these lie outside the training range": outlier_columns,

@@ -1,15 +1,20 @@
-"""Read the label column as classes, and raise where a value's meaning is ambiguous."""
+"""Read the label column of a training table, and raise where a value's meaning is ambiguous."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from .. import dataset
 from ..messages import InputError, Option
+from ..settings import TableSettings
 from .column import BLANK_MARKERS, PLACEHOLDERS, SPREADSHEET_ERRORS, Column, normalize_text
 from .table import Table
+from .targets import parse_numeric_target
 
 MAX_CLASSES = 10_000
 MAX_ORDINAL_CLASSES = 50  # more distinct numbers than this may be measurements
@@ -20,36 +25,84 @@ POSSIBLE_PLACEHOLDERS = PLACEHOLDERS | {"unknown", "unlabelled", "unlabeled", "t
 SENTINELS = {"-1", "-9", "-99", "-999", "-9999"}  # scikit-learn marks an unlabelled row with -1
 
 
-def parse_labels(
+@dataclass(frozen=True)
+class Labels:
+    """The labels of N rows: indices into `classes`, or numbers if they have a `number_format`."""
+
+    name: str  # of the column
+    classes: list[str]
+    values: np.ndarray  # (N,), with -1 for a blank class and NaN for a blank number
+    number_format: dict[str, Any] | None = None  # as an entry of a schema's `types`
+
+    @property
+    def y(self) -> np.ndarray:
+        """The class indices. Every number is class 0, so that none decides what is held out."""
+        return np.where(np.isnan(self.values), -1, 0) if self.number_format else self.values
+
+    def describe(self) -> str:
+        values = self.values[self.y >= 0]
+        if not self.number_format:
+            return dataset.describe_classes(self.classes, np.bincount(values).tolist())
+        return (
+            f"Target: {len(values):,} values of {self.name}, from {values.min():g} to "
+            f"{values.max():g}, with the median {np.median(values):g}"
+        )
+
+    def check_sources(self, is_source: np.ndarray) -> None:
+        values = self.values[is_source]
+        if not len(values):
+            actual = "none"
+        elif values.min() < values.max():
+            return
+        elif self.number_format:
+            actual = f"the constant {values[0]:g} in {len(values):,} sample(s)"
+        else:
+            actual = f"one class, {self.classes[values[0]]}"
+        expected = "two values" if self.number_format else "two classes"
+        raise ValueError(
+            f"the sources need {expected} or more in column {self.name}, and have {actual}"
+        )
+
+    def encode(
+        self, is_source: np.ndarray, is_scored: np.ndarray
+    ) -> tuple[np.ndarray, tuple[str, ...], dict[str, Any] | None, tuple[str, ...]]:
+        """Return the `y`, `classes`, `label_format` and `notes` of a `Dataset`.
+
+        The classes of the sources are numbered from 0. Any other class is unknown to the model.
+        """
+        y = self.values
+        if self.number_format:
+            return y, (), self.number_format | {"mean": float(y[is_source].mean())}, ()
+        known_indices = np.unique(y[is_source])
+        is_unknown = ~np.isin(y, known_indices) & (y >= 0)
+        class_indices = np.searchsorted(known_indices, y)
+        class_indices[is_unknown] = dataset.encode_unknown_classes(y[is_unknown])
+        unknown_classes = [self.classes[i] for i in np.setdiff1d(y[is_scored], known_indices)]
+        classes = tuple(self.classes[index] for index in known_indices)
+        return class_indices, classes, None, dataset.describe_unknown_classes(unknown_classes)
+
+
+def parse_target(
     table: Table,
-    name: str,
+    settings: TableSettings,
     attribute_values: np.ndarray,
-    is_literal: bool,
     notes: list[str],
     is_resumed: bool = False,
-) -> tuple[list[str], np.ndarray]:
-    """Parse the label column, or raise a ValueError if its values may not be classes.
+) -> Labels:
+    """Parse `settings.label` as classes or, with `settings.regression`, as numbers.
 
-    Args:
-        table: The table, of N rows.
-        name: The name of the label column.
-        attribute_values: Each row's attribute (N,), to distinguish placeholders from classes.
-        is_literal: Whether --categorical declares that every non-empty value is a class.
-        notes: Receives a message for each placeholder, and each class with several spellings.
-        is_resumed: Whether a stored run has already accepted these labels.
-
-    Returns:
-        The classes, each in its commonest spelling, and each row's class index (N,), which is -1
-        where the label is blank.
+    `notes` receives a message for each placeholder, and each class with several spellings. If
+    `is_resumed`, a stored run has already accepted these labels.
     """
+    name, *categorical_names = table.resolve_names([settings.label, *(settings.categorical or ())])
+    if settings.regression:
+        return Labels(name, [], *parse_numeric_target(table.get_column(name)))
     column = table.get_column(name, BLANK_MARKERS if table.is_file else set())
-    indices, texts = column.distinct
+    is_literal = name in categorical_names  # every non-empty value is then a class
     # Fail before the keys are computed. The halving allows for several spellings of a class.
-    check_class_count(column, len(texts) // 2)
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)  # row counts by key and spelling
-    for text, key, count in zip(texts, column.keys, np.bincount(indices), strict=False):
-        if key:
-            spellings[key][normalize_text(text)] += count
+    check_class_count(column, len(column.distinct.texts) // 2)
+    spellings = column.count_spellings(normalize_text)
+    spellings.pop("", None)
     if table.is_file and not is_literal:
         for key in find_placeholders(column, spellings, attribute_values):
             placeholder = " and ".join(spellings.pop(key))
@@ -58,21 +111,20 @@ def parse_labels(
         check_sentinels(column, spellings.keys())
 
     for key, counts in spellings.items():
-        if len(counts) > 1 and len(key) == 1 and key.isalpha():
-            raise_spelling_error(column, list(counts))
+        if len(key) == 1 and key.isalpha():
+            check_one_spelling(column, counts)
         if len(counts) > 1:
             notes.append(f"{' and '.join(counts)} in column {column.name} are treated as one class")
     if not is_literal and spellings.keys() <= {*TRUE_KEYS, *FALSE_KEYS}:
         for synonyms in TRUE_KEYS, FALSE_KEYS:
-            keys = [key for key in synonyms if key in spellings]
-            if len(keys) > 1:
-                raise_spelling_error(column, [next(iter(spellings[key])) for key in keys])
+            first_spellings = [next(iter(spellings[key])) for key in synonyms if key in spellings]
+            check_one_spelling(column, first_spellings)
     class_indices = {key: index for index, key in enumerate(sorted(spellings))}
     check_class_count(column, len(class_indices))
     if not is_literal:
         check_numeric_classes(column, {key: counts.total() for key, counts in spellings.items()})
     classes = [spellings[key].most_common(1)[0][0] for key in class_indices]
-    return classes, np.array([class_indices.get(key, -1) for key in column.keys])[indices]
+    return Labels(name, classes, column.map_keys(lambda key: class_indices.get(key, -1)))
 
 
 def find_placeholders(
@@ -82,12 +134,8 @@ def find_placeholders(
 
     A class occurs within the attribute range of the other classes, and a placeholder outside it.
     """
-
-    is_error = match_keys(column, SPREADSHEET_ERRORS)
-    if is_error.any():
-        column.raise_cell_error(
-            is_error, "which is a spreadsheet error; correct or empty that cell"
-        )
+    reason = "which is a spreadsheet error; correct or empty that cell"
+    column.check_cells(match_keys(column, SPREADSHEET_ERRORS), reason)
     placeholders = sorted(spellings.keys() & BLANK_MARKERS)
     class_keys = spellings.keys() - POSSIBLE_PLACEHOLDERS - BLANK_MARKERS
     if not class_keys:
@@ -113,16 +161,12 @@ def find_placeholders(
 def check_sentinels(column: Column, keys: Collection[str]) -> None:
     """Raise if the only negative class is one of `SENTINELS`, beside two or more other classes."""
     negative_keys = [key for key in keys if re.match(r"-\d", key)]
-    if (
-        len(keys) - len(negative_keys) >= 2
-        and negative_keys
-        and SENTINELS.issuperset(negative_keys)
-    ):
+    if 0 < len(negative_keys) <= len(keys) - 2 and SENTINELS.issuperset(negative_keys):
         raise_placeholder_error(column, negative_keys[0])
 
 
 def match_keys(column: Column, keys: Collection[str]) -> np.ndarray:
-    return np.array([key in keys for key in column.keys])[column.distinct.indices]
+    return column.map_keys(keys.__contains__)
 
 
 def raise_placeholder_error(column: Column, key: str) -> None:
@@ -141,8 +185,8 @@ def check_numeric_classes(column: Column, counts_by_key: dict[str, int]) -> None
         with suppress(ValueError):
             keys_by_value[float(key.strip("$€£¥% ").replace(",", "."))].append(key)
     for keys in keys_by_value.values():
-        if len(keys) > 1 and not any(key.isdigit() and len(key) > 15 for key in keys):
-            raise_spelling_error(column, keys)
+        if not any(key.isdigit() and len(key) > 15 for key in keys):
+            check_one_spelling(column, keys)
     if len(keys_by_value) <= max(MAX_ORDINAL_CLASSES, len(counts_by_key) / 2):
         return
 
@@ -173,8 +217,9 @@ def check_class_count(column: Column, class_count: int) -> None:
         )
 
 
-def raise_spelling_error(column: Column, spellings: list[str]) -> None:
-    raise ValueError(
-        f"{' and '.join(spellings)} in column {column.name} may be one class or two; use one "
-        "spelling for one class, or distinct names for two"
-    )
+def check_one_spelling(column: Column, spellings: Collection[str]) -> None:
+    if len(spellings) > 1:
+        raise ValueError(
+            f"{' and '.join(spellings)} in column {column.name} may be one class or two; use one "
+            "spelling for one class, or distinct names for two"
+        )

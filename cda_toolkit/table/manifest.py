@@ -42,8 +42,5 @@ def find_image_paths(table: Table, names: Sequence[str]) -> list[str] | None:
 def has_image_paths(table: Table, name: str) -> bool:
     """Whether most of the first 20 cells of the column `name` are names of image files."""
     cells = table.cells[table.find_column(name)]
-    if isinstance(cells, np.ndarray):
-        head = cells[:20].tolist()
-    else:
-        head = cells.drop_null()[:20].to_pylist()
+    head = cells[:20] if isinstance(cells, np.ndarray) else cells.drop_null()[:20].to_pylist()
     return sum(isinstance(cell, str) and is_image(cell.strip()) for cell in head) > len(head) / 2

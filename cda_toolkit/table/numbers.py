@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +11,15 @@ import pyarrow.compute as pc
 from .column import (
     MISSING_MARKERS,
     Column,
+    ParsedColumn,
     clean_texts,
     convert_to_floats,
+    extract_groups,
     match_pattern,
     replace_with_null,
 )
 
+NUMBER = "number"
 CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf"
 NUMBER_PARTS = (  # as in -$1,234.5, (12), 12- and 20.1 kg
     rf"^(?P<opening>[-+(]?) ?(?P<currency>{CURRENCY})? ?(?P<sign>[-(]?)"
@@ -36,66 +38,65 @@ COMMON_MARKERS = MISSING_MARKERS | {marker.upper() for marker in MISSING_MARKERS
 ValuesByMark = dict[str, np.ndarray]  # the cells (N,) under each decimal mark; NaN if invalid
 
 
-class Numbers(NamedTuple):
-    """A parsed numeric column."""
-
-    values: np.ndarray  # (N,) in float64, with NaN where a value is missing
-    unit: str = ""  # a unit or a currency; values in "%" are divided by 100
-    decimal_mark: str = "."
-
-
-def is_number_type(arrow_type: pa.DataType) -> bool:
-    checks = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-    return any(check(arrow_type) for check in checks)
+def attach_format(values: np.ndarray, unit: str = "", mark: str = ".") -> ParsedColumn:
+    """Return `values` with their decimal `mark` and `unit`. Values in "%" are fractions."""
+    return ParsedColumn(values, {"type": NUMBER, "unit": unit, "decimal_mark": mark})
 
 
 def parse_numbers(
     column: Column, stored_mark: str | None = None, value_range: Sequence[float] | None = None
-) -> Numbers:
+) -> ParsedColumn:
     """Parse every cell of `column` as a number, or raise a CellError.
 
     `stored_mark` and `value_range` are the decimal mark and the range in training, if known.
     """
-    if is_number_type(column.values.type) or pa.types.is_boolean(column.values.type):
-        return Numbers(convert_to_floats(column.values))
     if not column.is_text:
-        column.raise_cell_error(column.values.is_valid(), "but expected a number")
-    file_mark = column.decimal_mark or "."
-    if stored_mark in (None, file_mark) and (values := parse_plain_numbers(column)) is not None:
-        return Numbers(values, "", file_mark)
+        if not (looks_numeric(column) or pa.types.is_boolean(column.values.type)):
+            column.raise_cell_error(column.is_valid, "but expected a number")
+        return attach_format(convert_to_floats(column.values))
+    if stored_mark in (None, column.decimal_mark or ".") and (plain := parse_plain_numbers(column)):
+        return plain
 
-    texts = clean_texts(column.values)
-    texts = pc.replace_substring_regex(texts, "^(true|yes)$", "1")
+    texts = pc.replace_substring_regex(column.get_texts(), "^(true|yes)$", "1")
     texts = pc.replace_substring_regex(texts, "^(false|no)$", "0")
-    parts = split_numbers(texts)
+    parts = extract_groups(texts, NUMBER_PARTS)
     values_by_mark = parse_digits(parts["digits"])
-    is_invalid = np.asarray(texts.is_valid()) & np.isnan(list(values_by_mark.values())).all(0)
-    if is_invalid.any():
-        column.raise_cell_error(is_invalid, "but expected a number; correct or empty that cell")
+    is_present = np.asarray(texts.is_valid())
+    is_invalid = is_present & np.isnan(list(values_by_mark.values())).all(0)
+    column.check_cells(is_invalid, "but expected a number; correct or empty that cell")
 
     signs = pc.binary_join_element_wise(parts["opening"], parts["sign"], parts["closing"], "")
     unit = find_unit(column, parts)
     divisors = np.where(match_pattern(signs, "[-(]"), -1, 1) * (100 if unit == "%" else 1)
     values_by_mark = {mark: values / divisors for mark, values in values_by_mark.items()}
-    mark = find_decimal_mark(column, values_by_mark)
-    if stored_mark or value_range:
-        stored_mark = stored_mark or mark or "."
-        values = apply_stored_mark(column, values_by_mark, stored_mark, mark, value_range)
-        return Numbers(values, unit, stored_mark)
-    check_ambiguity(column, values_by_mark)
-    return Numbers(values_by_mark[mark or "."], unit, mark or ".")
+    if required_mark := find_decimal_mark(values_by_mark):
+        reason = f"but other cells have the decimal mark {required_mark!r}; use one number format"
+        column.check_cells(is_present & np.isnan(values_by_mark[required_mark]), reason)
+
+    file_mark = required_mark or column.decimal_mark
+    mark = stored_mark or file_mark or "."
+    values = apply_mark(values_by_mark, mark, value_range)
+    if stored_mark or value_range or required_mark:  # then `file_mark`, if any, must agree
+        is_ambiguous = is_present & (values != (values_by_mark[file_mark] if file_mark else values))
+    else:
+        is_ambiguous = find_ambiguous_cells(values_by_mark, file_mark)
+    if is_ambiguous.any():
+        point, comma = (values_by_mark[each][is_ambiguous][0] for each in ".,")
+        reason = f"which could be {point:g} or {comma:g}; save it with another number format"
+        column.raise_cell_error(is_ambiguous, reason)
+    return attach_format(values, unit, mark)
 
 
-def parse_plain_numbers(column: Column) -> np.ndarray | None:
+def parse_plain_numbers(column: Column) -> ParsedColumn | None:
     """Parse a text column with Arrow's fast cast. Return None if a cell fails or is ambiguous."""
     texts = column.values
     if column.decimal_mark == ",":
         if pc.match_substring(texts, ".").true_count:
             return None
         texts = pc.replace_substring(texts, ",", ".")
-    if (values := cast_texts(texts)) is not None:
-        return values
-    return cast_texts(replace_with_null(pc.ascii_trim_whitespace(texts), COMMON_MARKERS))
+    if (values := cast_texts(texts)) is None:
+        values = cast_texts(replace_with_null(pc.ascii_trim_whitespace(texts), COMMON_MARKERS))
+    return None if values is None else attach_format(values, "", column.decimal_mark or ".")
 
 
 def cast_texts(texts: pa.Array) -> np.ndarray | None:
@@ -112,12 +113,6 @@ def cast_texts(texts: pa.Array) -> np.ndarray | None:
     return None
 
 
-def split_numbers(texts: pa.Array) -> dict[str, pa.Array]:
-    """Return the groups of `NUMBER_PARTS` by name; they are null for a non-numeric text."""
-    parts = pc.extract_regex(texts.cast(pa.string()), NUMBER_PARTS)
-    return {field.name: pc.struct_field(parts, field.name) for field in parts.type}
-
-
 def parse_digits(digits: pa.Array) -> ValuesByMark:
     digits = pc.replace_substring_regex(digits, "[ '\u2019]", "")
     values_by_mark = {}
@@ -128,79 +123,52 @@ def parse_digits(digits: pa.Array) -> ValuesByMark:
     return values_by_mark
 
 
-def find_required_marks(values_by_mark: ValuesByMark) -> dict[str, np.ndarray]:
-    """Return, for each decimal mark, a mask of the cells that only it parses."""
-    fits_point, fits_comma = (~np.isnan(values_by_mark[mark]) for mark in ".,")
-    return {".": fits_point & ~fits_comma, ",": fits_comma & ~fits_point}
-
-
 def find_unit(column: Column, parts: dict[str, pa.Array]) -> str:
     """Return the unit in `parts`, or raise if there are two. A cell may omit any unit but "%"."""
     units = pc.binary_join_element_wise(parts["currency"], pc.utf8_trim(parts["unit"], " ."), "")
-    distinct_units = [unit for unit in units.unique().to_pylist() if unit]
-    if not distinct_units:
-        return ""
-    unit = distinct_units[0]
-    is_other = np.asarray(pc.not_equal(units, unit).fill_null(False))
-    if unit == "%":  # 5 beside 5% may be 5% or 500%
-        is_other = is_other & match_pattern(parts["digits"], "[1-9]")
-    else:
-        is_other = is_other & match_pattern(units, ".")
-    if is_other.any():
-        column.raise_cell_error(is_other, f"but other cells are in {unit}; use one unit")
+    if unit := next(filter(None, units.unique().to_pylist()), ""):
+        needs_unit = (  # 5 beside 5% may be 5% or 500%
+            match_pattern(parts["digits"], "[1-9]") if unit == "%" else match_pattern(units, ".")
+        )
+        is_other = np.asarray(pc.not_equal(units, unit).fill_null(False))
+        column.check_cells(is_other & needs_unit, f"but other cells are in {unit}; use one unit")
     return unit
 
 
-def find_decimal_mark(column: Column, values_by_mark: ValuesByMark) -> str | None:
-    """Return the mark that a cell of `column` needs, or else the file's. Raise if cells differ."""
-    needs = find_required_marks(values_by_mark)
-    mark = max(needs, key=lambda mark: needs[mark].sum())
-    if needs[OTHER_MARK[mark]].any():
-        reason = f"but other cells have the decimal mark {mark!r}; use one number format"
-        column.raise_cell_error(needs[OTHER_MARK[mark]], reason)
-    return mark if needs[mark].any() else column.decimal_mark
+def find_decimal_mark(values_by_mark: ValuesByMark) -> str | None:
+    """Return the mark that parses more cells, or None if both parse the same cells."""
+    point_fails, comma_fails = (np.isnan(values_by_mark[mark]) for mark in ".,")
+    if (point_fails == comma_fails).all():
+        return None
+    return "," if comma_fails.sum() < point_fails.sum() else "."
 
 
-def check_ambiguity(column: Column, values_by_mark: ValuesByMark) -> None:
-    """Raise if both marks parse every cell, and nothing shows which is meant, as in 1.639."""
+def find_ambiguous_cells(values_by_mark: ValuesByMark, file_mark: str | None) -> np.ndarray:
+    """Return a mask of cells like 1.639, unless `file_mark` decides. Both marks parse all cells."""
     points, commas = values_by_mark["."], values_by_mark[","]
-    is_ambiguous = ~np.isnan(points) & (points != commas)
-    if (np.isnan(points) != np.isnan(commas)).any() or not is_ambiguous.any():
-        return
-    separator = "." if abs(points[is_ambiguous][0]) < abs(commas[is_ambiguous][0]) else ","
-    if column.decimal_mark == OTHER_MARK[separator]:  # so the separator groups thousands
-        return
+    differs = ~np.isnan(points) & (points != commas)
+    if not differs.any():
+        return differs
+    separator = "." if abs(points[differs][0]) < abs(commas[differs][0]) else ","
+    groups_thousands = file_mark == OTHER_MARK[separator]
     # In a column that also has integers such as 930, the separator may group thousands. In any
     # other column, the two interpretations differ only in scale.
-    has_integers = (np.isfinite(points) & (points != 0) & ~is_ambiguous).any()
-    if has_integers or (column.decimal_mark or ".") != separator:
-        raise_ambiguity_error(column, values_by_mark, is_ambiguous)
+    has_integers = (np.isfinite(points) & (points != 0) & ~differs).any()
+    return differs & (not groups_thousands and (has_integers or (file_mark or ".") != separator))
 
 
-def apply_stored_mark(
-    column: Column,
-    values_by_mark: ValuesByMark,
-    stored_mark: str,
-    file_mark: str | None,
-    value_range: Sequence[float] | None,
-) -> np.ndarray:
-    """Return each cell's value, which depends on no other cell. Raise if `file_mark` disagrees.
+def apply_mark(by_mark: ValuesByMark, mark: str, value_range: Sequence[float] | None) -> np.ndarray:
+    """Return each cell's value, which depends on no other cell.
 
-    A cell has the other mark only if `stored_mark` does not parse it, or would take that mark for
-    a thousands separator and give a value far outside `value_range`.
+    A cell has the other mark only if `mark` does not parse it, or would take that mark for a
+    thousands separator and give a value far outside `value_range`.
     """
-    values, others = values_by_mark[stored_mark], values_by_mark[OTHER_MARK[stored_mark]]
+    values, others = by_mark[mark], by_mark[OTHER_MARK[mark]]
     has_other_mark = np.isnan(values)
     if value_range:
-        is_implausible = is_far_outside(values, *value_range)
         is_plausible = ~is_far_outside(others, *value_range) & (abs(others) < abs(values))
-        has_other_mark |= is_implausible & is_plausible
-    values = np.where(has_other_mark, others, values)
-    if file_mark:
-        is_disputed = ~np.isnan(values) & (values != values_by_mark[file_mark])
-        if is_disputed.any():
-            raise_ambiguity_error(column, values_by_mark, is_disputed)
-    return values
+        has_other_mark |= is_far_outside(values, *value_range) & is_plausible
+    return np.where(has_other_mark, others, values)
 
 
 def is_far_outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -208,33 +176,20 @@ def is_far_outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return (values < low - (high - low)) | (values > high + (high - low))
 
 
-def raise_ambiguity_error(
-    column: Column, values_by_mark: ValuesByMark, is_ambiguous: np.ndarray
-) -> NoReturn:
-    point, comma = (values_by_mark[mark][is_ambiguous][0] for mark in ".,")
-    reason = f"which could be {point:g} or {comma:g}; save it with another number format"
-    column.raise_cell_error(is_ambiguous, reason)
-
-
 def detect_decimal_mark(cells: Sequence[str]) -> str | None:
     """Return the mark that most of a file's `cells` need, or None if no cell needs either."""
-    digits = split_numbers(clean_texts(pa.array(cells, pa.string())))["digits"]
-    counts = {mark: mask.sum() for mark, mask in find_required_marks(parse_digits(digits)).items()}
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+    digits = extract_groups(clean_texts(pa.array(cells, pa.string())), NUMBER_PARTS)["digits"]
+    return find_decimal_mark(parse_digits(digits))
 
 
 def looks_numeric(column: Column) -> bool:
     """Whether most cells are numbers. A code such as 12A counts only if all have that suffix."""
     if not column.is_text:
-        return is_number_type(column.values.type)
-    texts = clean_texts(column.sample_cells().values).drop_null()
-    parts = split_numbers(texts)
+        checks = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+        return any(check(column.values.type) for check in checks)
+    texts = column.get_texts(1000)
+    parts = extract_groups(texts, NUMBER_PARTS)
     is_number = ~np.isnan(list(parse_digits(parts["digits"]).values())).all(0)
     if is_number.all() and len(parts["unit"].unique()) == 1:
         return True
     return bool((is_number & ~match_pattern(texts, r"^\d+\pL")).sum() > len(texts) / 2)
-
-
-def is_number_text(text: str) -> bool:
-    """Whether `text` has only the characters of a signed amount, and so cannot be a formula."""
-    return bool(re.fullmatch(r"[-+]?[$€£¥]? ?[\d.,' ]+([eE][-+]?\d+)? ?[%$€£¥]?|-inf", text))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .binning import SOURCE, RowAssignment
+from .binning import SOURCE, RowAssignment, find_runs
 
 MIN_RUN_LENGTH = 10  # rows; a shorter run of equal values is no evidence
 SIGNIFICANCE_LEVEL = 0.01
@@ -14,18 +14,13 @@ MAX_SOURCE_FRACTION = 0.1  # a more usual value, such as zero rainfall, marks no
 class OutageDetector:
     """Compare the runs of equal values in the unlabelled rows with those in the source rows.
 
-    Args:
-        rows: The rows' labels, roles and attribute values.
-        keeps_columns: Whether the columns that have an outage are kept. If not, only a permanent
-            outage counts, as a temporary one does not justify losing the column.
+    Unless `keeps_columns`, a column with an outage is lost, so only a permanent outage counts.
     """
 
     def __init__(self, rows: RowAssignment, keeps_columns: bool) -> None:
-        order = rows.sort_by_attribute()
-        self.keeps_columns = keeps_columns
         self.attribute_values = rows.attribute_values
-        self.source_rows = order[rows.roles[order] == SOURCE]
-        self.unlabelled_rows = order[rows.y[order] < 0]
+        self.source_rows = rows.order[rows.roles[rows.order] == SOURCE]
+        self.unlabelled_rows = rows.order[rows.y[rows.order] < 0]
         min_fraction = MIN_FRACTION if keeps_columns else PERMANENT_FRACTION
         self.min_length = max(MIN_RUN_LENGTH, min_fraction * len(self.unlabelled_rows))
 
@@ -66,11 +61,3 @@ class OutageDetector:
             widths > np.ptp(self.attribute_values[run_rows]) / 2
         )
         return len(run_rows) > lengths.max() and np.average(is_similar, weights=lengths) < 0.5
-
-
-def find_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the start and the length of each run of equal `values`. NaN equals NaN."""
-    is_blank = np.isnan(values)
-    is_repeat = (values[1:] == values[:-1]) | (is_blank[1:] & is_blank[:-1])
-    starts = np.flatnonzero(np.append(True, ~is_repeat))
-    return starts, np.diff(starts, append=len(values))

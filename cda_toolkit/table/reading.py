@@ -25,12 +25,11 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES, *EXCEL_SUFFIXES)
 ENCODINGS = ["utf-8", "cp1252"]  # of a file with no byte-order mark
 MAX_BYTES = 2**32
 HEAD_ROW_COUNT = 100  # leading rows that are searched for the header and the decimal mark
+MERGED_RANGE = rb'mergeCell ref="([^"]+)"'
 UNCACHED_FORMULA = (  # a formula that gives "" has the type "str" and an empty value
     rb'<c r="(\w+)"(?:(?![^>]*t="str")|(?=[^>]*><f[^<]*(?:</f>)?</c>))[^>]*>'
     rb"<f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>"
 )
-
-HeaderScorer = Callable[[Sequence[Any]], tuple[int, int]]
 
 
 def read_table(path: Path, expected_columns: Sequence[str]) -> Table:
@@ -66,11 +65,8 @@ def wrap_errors(path: Path, verb: str = "read") -> Iterator[None]:
         raise ValueError(f"cannot {verb} {path}: {str(error).strip()}") from error
 
 
-def make_header_scorer(expected_columns: Sequence[str]) -> HeaderScorer:
-    """Return a sort key that ranks rows as headers.
-
-    The key counts a row's `expected_columns`, and then its cells that start with a letter.
-    """
+def make_header_scorer(expected_columns: Sequence[str]) -> Callable[[Sequence[Any]], tuple]:
+    """Return a sort key for header rows: their counts of `expected_columns`, and of words."""
     keys = set(map(make_key, expected_columns))
     are_words = all(key[:1].isalpha() for key in keys)
 
@@ -121,20 +117,19 @@ def read_excel(path: Path, expected_columns: Sequence[str]) -> Table:
         visible_sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
         sheet = max(visible_sheets, key=score_sheet)
         cells = np.array(list(zip_longest(*sheet.values)), object, ndmin=2).T  # pads short rows
-        merged_ranges, uncached_formulas = scan_sheet_xml(sheet)
+        # For merged cells and formulas, openpyxl would load the file again, in another mode.
+        with sheet._get_source() as source:
+            xml = source.read()
     filled_rows = np.flatnonzero(pd.notna(cells).any(1))
     if not len(filled_rows):
         raise ValueError("the file is empty")
 
     header_index = max(filled_rows[:HEAD_ROW_COUNT], key=lambda index: score_row(cells[index]))
-    for merged in merged_ranges:  # copy the first cell of a range to each of its rows
+    for merged in find_ranges(MERGED_RANGE, xml):  # copy its first cell to each of its rows
         first_row, column = merged.min_row - 1, merged.min_col - 1
-        if column >= cells.shape[1] or first_row >= len(cells):
-            continue
-        if first_row > header_index:
+        is_inside = first_row < len(cells) and column < cells.shape[1]
+        if is_inside and (first_row > header_index or merged.max_row - 1 == header_index):
             cells[first_row : merged.max_row, column] = cells[first_row, column]
-        elif merged.max_row - 1 == header_index:
-            cells[header_index, column] = cells[first_row, column]
     header = ["" if cell is None else str(cell) for cell in cells[header_index]]
     rows = np.flatnonzero(pd.notna(cells).any(1))  # empty rows are skipped, as blank lines are
     rows = rows[rows > header_index]
@@ -143,38 +138,25 @@ def read_excel(path: Path, expected_columns: Sequence[str]) -> Table:
     errors = {
         cell.min_col - 1: f"cell {cell} of {path} has a formula with no stored value; "
         "open the file in a spreadsheet program, and save it again"
-        for cell in reversed(uncached_formulas)
+        for cell in reversed(find_ranges(UNCACHED_FORMULA, xml))
         if cell.min_row - 1 > header_index
     }
-    return Table(
-        str(path), header, columns, rows + 1, decimal_mark=detect_decimal_mark(texts), errors=errors
-    )
+    return Table(str(path), header, columns, rows + 1, detect_decimal_mark(texts), errors=errors)
 
 
-def scan_sheet_xml(sheet: Any) -> tuple[list[Any], list[Any]]:
-    """Return the merged ranges of `sheet`, and the cells with a formula but no cached value.
-
-    openpyxl provides each only in another mode, which would load the file again.
-    """
+def find_ranges(pattern: bytes, xml: bytes) -> list[Any]:
+    """Return the cell ranges whose references `pattern` captures in a sheet's `xml`."""
     from openpyxl.worksheet.cell_range import CellRange
 
-    with sheet._get_source() as source:
-        xml = source.read()
-    merged_ranges, formula_cells = (
-        [CellRange(reference.decode()) for reference in re.findall(pattern, xml)]
-        for pattern in (rb'mergeCell ref="([^"]+)"', UNCACHED_FORMULA)
-    )
-    return merged_ranges, formula_cells
+    return [CellRange(reference.decode()) for reference in re.findall(pattern, xml)]
 
 
 def restore_durations(cells: np.ndarray, epoch: datetime) -> np.ndarray:
     """Return a column of times as durations if one reaches 24 hours, which openpyxl dates."""
     from openpyxl.utils.datetime import to_excel
 
-    dates = (cell for cell in cells if isinstance(cell, datetime))
-    if any(cell.year > epoch.year + 1 for cell in dates):
-        return cells
-    if {datetime, timedelta}.isdisjoint(map(type, cells)):
+    has_dates = any(isinstance(cell, datetime) and cell.year > epoch.year + 1 for cell in cells)
+    if has_dates or {datetime, timedelta}.isdisjoint(map(type, cells)):
         return cells
     durations = [
         timedelta(to_excel(cell, epoch)) if isinstance(cell, datetime | time) else cell
@@ -209,17 +191,8 @@ def read_csv(path: Path, expected_columns: Sequence[str]) -> Table:
     if any(f'{separator} "' in line for line in lines):  # Arrow keeps a quote after a space
         columns = [pc.replace_substring_regex(cells, '^ +"(.*)"$', r"\1") for cells in columns]
     row_numbers = np.arange(len(columns[0])) + header_index + 2
-    table = Table(
-        str(path),
-        header,
-        columns,
-        row_numbers,
-        is_typed=False,
-        separator=separator,
-        decimal_mark=decimal_mark,
-    )
-    if contents[-1] not in b"\r\n":
-        line_count += 1  # the last line has no terminator
+    table = Table(str(path), header, columns, row_numbers, decimal_mark, separator)
+    line_count += contents[-1] not in b"\r\n"  # the last line may have no terminator
     if len(table) and row_numbers[-1] < line_count:  # a cell spans several lines
         check_quotes(table)
     return drop_blank_lines(table, contents)
@@ -234,21 +207,14 @@ def find_header(
 ) -> tuple[str, list[list[str]], int]:
     """Return the separator, `lines` parsed into rows, and the index of the header row."""
     score_row = make_header_scorer(expected_columns)
-    rows_by_separator = {}
+    candidates = []
     for separator in ",;\t|":
         with suppress(csv.Error):  # a wrong separator can exceed the csv module's field size limit
-            rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            rows_by_separator[separator] = list(rows)
-    candidates = [
-        (score_row(row), separator, index)
-        for separator, rows in rows_by_separator.items()
-        for index, row in enumerate(rows)
-        if any(row)
-    ]
+            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+            candidates += [(separator, rows, index) for index, row in enumerate(rows) if any(row)]
     if not candidates:
         raise ValueError("the file is empty")
-    _, separator, index = max(candidates, key=lambda candidate: candidate[0])
-    return separator, rows_by_separator[separator], index
+    return max(candidates, key=lambda candidate: score_row(candidate[1][candidate[2]]))
 
 
 def parse_records(
@@ -338,7 +304,7 @@ def drop_blank_lines(table: Table, contents: bytes) -> Table:
     filled_rows = np.flatnonzero(~is_empty)
     indices = np.arange(filled_rows[-1] + 1 if len(filled_rows) else 0)
     if is_empty[indices].any():  # Arrow parses a blank line and a row of separators alike
-        records = csv.reader(iterate_lines(contents), delimiter=table.separator)
+        records = csv.reader(iterate_lines(contents), delimiter=str(table.separator))
         is_blank_line = np.array(
             [not record or (len(record) == 1 and record[0].isspace()) for record in records]
         )

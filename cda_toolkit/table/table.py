@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -15,7 +16,6 @@ from ..scaling import MAX_COLUMNS
 from .column import MISSING_MARKERS, Column, make_key, normalize_text
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
     from pandas import DataFrame, Series
 
 MAX_ROWS = 10_000_000
@@ -32,9 +32,8 @@ class Table:
     header: list[str]  # the column names, not normalised
     cells: list[Cells]  # one array for each column
     row_numbers: np.ndarray  # 1-based, as a spreadsheet shows them
-    is_typed: bool = True  # False for a CSV, whose cells are all text
-    separator: str = ","
     decimal_mark: str | None = None
+    separator: str | None = None  # of a CSV, whose cells are all text; other formats have types
     is_file: bool = True  # False for a data frame, in which only a missing value is a blank label
     errors: dict[int, str] = field(default_factory=dict)  # why a column is unreadable, by index
 
@@ -46,24 +45,19 @@ class Table:
         return [normalize_text(name) for name in self.header]
 
     @cached_property
-    def column_indices(self) -> dict[tuple[str, str], list[int]]:
-        """The columns' indices, by ("name", exact name) and by ("key", key of the name)."""
+    def indices_by_key(self) -> dict[str, list[int]]:
         indices = defaultdict(list)
         for index, name in enumerate(self.column_names):
-            indices["name", name].append(index)
-            indices["key", make_key(name)].append(index)
+            indices[make_key(name)].append(index)
         return dict(indices)
 
     def has_column(self, name: str) -> bool:
-        return ("key", make_key(name)) in self.column_indices
+        return make_key(name) in self.indices_by_key
 
     def find_column(self, name: str) -> int:
-        """Return the index of the column `name`, matched exactly or else by `make_key`.
-
-        Raise a ValueError unless exactly one column matches.
-        """
-        indices = self.column_indices.get(("name", name))
-        indices = indices or self.column_indices.get(("key", make_key(name)), [])
+        """Return the index of the only column that matches `name`: exactly, or else by its key."""
+        indices = self.indices_by_key.get(make_key(name), [])
+        indices = [index for index in indices if self.column_names[index] == name] or indices
         if len(indices) > 1:
             raise ValueError(f"{self.name} has {len(indices)} columns named {name}; rename them")
         if not indices:
@@ -73,28 +67,22 @@ class Table:
             raise ValueError(f"{self.name} has no column {name}; its columns are {name_list}")
         return indices[0]
 
-    def get_column(self, name: str, markers: set[str] = MISSING_MARKERS) -> Column:
-        """Return the column `name` with a single Arrow type.
+    def resolve_names(self, names: Iterable[str | None] | None) -> list[str]:
+        """Return `names` as the header spells them. Raise for a name that it lacks."""
+        return [self.column_names[self.find_column(str(name))] for name in names or ()]
 
-        If its cells have mixed types, `unify_cell_types` converts them with `markers`.
-        """
+    def get_column(self, name: str, markers: set[str] = MISSING_MARKERS) -> Column:
+        """Return the column `name`, with one type by `unify_cell_types` and `markers`."""
         index = self.find_column(name)
         if index in self.errors:
             raise ValueError(self.errors[index])
         cells = self.cells[index]
-        is_typed = self.is_typed
-        if isinstance(cells, np.ndarray):
-            cells = unify_cell_types(cells, markers)
-            is_typed = False
+        is_typed = not (self.separator or isinstance(cells, np.ndarray))
+        cells = unify_cell_types(cells, markers)
+        values = simplify_type(cells.combine_chunks())
         is_categorical = pa.types.is_dictionary(cells.type)
-        return Column(
-            self.column_names[index],
-            simplify_type(cells.combine_chunks()),
-            self.row_numbers,
-            is_typed,
-            is_categorical,
-            self.decimal_mark,
-        )
+        name = self.column_names[index]
+        return Column(name, values, self.row_numbers, self.decimal_mark, is_typed, is_categorical)
 
     def replace_column(self, name: str, cells: Cells) -> Self:
         index = self.find_column(name)
@@ -113,24 +101,22 @@ def convert_to_arrow(cells: Series | np.ndarray) -> Cells:
 
         types = set(map(type, cells[pd.notna(cells)]))
         if len(types) > 1 and types != {int, float}:
-            return replace_with_none(cells, pd.isna(cells))
+            return np.where(pd.isna(cells), np.array(None), cells)
     try:
         return pa.chunked_array(pa.array(cells, from_pandas=True))
     except (pa.ArrowException, OverflowError):
         return np.asarray(cells, object)
 
 
-def replace_with_none(cells: Series | np.ndarray, is_missing: ArrayLike) -> np.ndarray:
-    return np.where(is_missing, np.array(None), cells)
-
-
-def unify_cell_types(cells: np.ndarray, markers: set[str]) -> pa.ChunkedArray:
+def unify_cell_types(cells: Cells, markers: set[str]) -> pa.ChunkedArray:
     """Return mixed `cells` with one type, and null for each text whose key is in `markers`.
 
     If the other cells still have several types, return all cells as text instead.
     """
+    if not isinstance(cells, np.ndarray):
+        return cells
     is_marker = [isinstance(cell, str) and make_key(cell) in markers for cell in cells]
-    values = convert_to_arrow(replace_with_none(cells, is_marker))
+    values = convert_to_arrow(np.where(is_marker, np.array(None), cells))
     if not isinstance(values, np.ndarray):
         return values
     return pa.chunked_array([[None if cell is None else str(cell) for cell in cells]], pa.string())

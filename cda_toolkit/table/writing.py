@@ -24,21 +24,18 @@ EXCEL_MAX_ROWS = 2**20 - 1  # below the header
 EXCEL_MAX_CHARACTERS = 32_767
 EXCEL_MAX_DIGITS = 15
 ILLEGAL_XML_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+AMOUNT = re.compile(r"[-+]?[$€£¥]? ?[\d.,' ]+([eE][-+]?\d+)? ?[%$€£¥]?|-inf")  # never a formula
 CHUNK_ROW_COUNT = 2**12  # rows converted to Python objects at once
 
 
 def serialize_table(table: Table, new_columns: dict[str, list[Any]], suffix: str) -> bytes:
     """Return the contents of a file with `table` and `new_columns`. No cell becomes a formula.
 
-    Args:
-        table: The table to write.
-        new_columns: The values of each column to append. A name that `table` has gains a "_".
-        suffix: The lower-case file suffix, such as ".csv", which selects the format.
+    The lower-case `suffix` selects the format. A new column whose name is taken gains a "_".
     """
-    if not table.is_typed and suffix in (*PARQUET_SUFFIXES, *EXCEL_SUFFIXES):
-        table = convert_number_texts(table)
-    header = list(table.header)
-    cells = list(table.cells)
+    header, cells = list(table.header), list(table.cells)
+    if table.separator and suffix in (*PARQUET_SUFFIXES, *EXCEL_SUFFIXES):
+        cells = [convert_number_texts(texts, table) for texts in cells]
     for name, values in new_columns.items():
         while name in table.column_names:
             name += "_"
@@ -46,49 +43,34 @@ def serialize_table(table: Table, new_columns: dict[str, list[Any]], suffix: str
         cells.append(pa.chunked_array([pa.array(values)]))
     table = replace(table, header=header, cells=cells)
 
-    if suffix in PARQUET_SUFFIXES:
-        return serialize_parquet(table)
-    if suffix in EXCEL_SUFFIXES:
-        return serialize_excel(table)
-    return serialize_csv(table, table.separator if suffix in (".csv", ".txt") else "\t")
-
-
-def convert_number_texts(table: Table) -> Table:
-    """Return the all-text `table` with each column of unitless numbers given a numeric type."""
-    cells: list[Any] = list(table.cells)
-    for index, texts in enumerate(cells):
-        column = Column(
-            "", texts.combine_chunks(), table.row_numbers, decimal_mark=table.decimal_mark
-        )
-        is_code = match_pattern(texts, r"^\s*(0\d|0x|\+\d+\s*$)").any()  # 007, or a phone number
-        if is_code or not numbers.looks_numeric(column):
-            continue
-        with suppress(CellError):
-            values, unit, _ = numbers.parse_numbers(column)
-            if not unit:
-                cells[index] = pa.chunked_array([convert_without_loss(column.values, values)])
-    return replace(table, cells=cells)
-
-
-def convert_without_loss(texts: pa.Array, values: np.ndarray) -> pa.Array:
-    """Return `texts` as int64, else as the floats `values`, or unchanged if those lose digits."""
-    with suppress(pa.ArrowInvalid):
-        return pc.if_else(np.isnan(values), None, pc.utf8_trim_whitespace(texts)).cast(pa.int64())
-    if match_pattern(texts, r"^\D*\d{16}").any():
-        return texts
-    return pa.array(values, from_pandas=True)
-
-
-def serialize_parquet(table: Table) -> bytes:
-    import pyarrow.parquet as pq
-
-    columns = [
-        unify_cell_types(cells, set()) if isinstance(cells, np.ndarray) else cells
-        for cells in table.cells
-    ]
     file = io.BytesIO()
-    pq.write_table(pa.table(columns, names=table.header), file)
+    if suffix in PARQUET_SUFFIXES:
+        import pyarrow.parquet as pq
+
+        pq.write_table(pa.table([unify_cell_types(each, set()) for each in cells], header), file)
+    elif suffix in EXCEL_SUFFIXES:
+        build_workbook(table).save(file)
+    else:
+        separator = (table.separator or ",") if suffix in (".csv", ".txt") else "\t"
+        return serialize_csv(table, separator)
     return file.getvalue()
+
+
+def convert_number_texts(texts: Any, table: Table) -> pa.ChunkedArray:
+    """Return the column `texts` of a CSV as int64 or float64, if that loses no unit or digit."""
+    column = Column("", texts.combine_chunks(), table.row_numbers, table.decimal_mark)
+    is_code = match_pattern(texts, r"^\s*(0\d|0x|\+\d+\s*$)").any()  # 007, or a phone number
+    if is_code or not numbers.looks_numeric(column):
+        return texts
+    with suppress(CellError):
+        values, number_format, _ = numbers.parse_numbers(column)
+        if number_format["unit"]:
+            return texts
+        with suppress(pa.ArrowInvalid):
+            return pc.if_else(np.isnan(values), None, pc.utf8_trim_whitespace(texts)).cast("int64")
+        if not match_pattern(texts, r"^\D*\d{16}").any():
+            return pa.chunked_array([pa.array(values, from_pandas=True)])
+    return texts
 
 
 def list_cells(cells: Cells) -> list[Any]:
@@ -106,7 +88,7 @@ def iterate_rows(table: Table) -> Iterator[tuple[Any, ...]]:
         yield from zip(*columns, strict=True)
 
 
-def serialize_excel(table: Table) -> bytes:
+def build_workbook(table: Table) -> Any:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -133,9 +115,7 @@ def serialize_excel(table: Table) -> bytes:
     for row_index, row in enumerate(iterate_rows(table)):
         cells = zip(row, table.header, strict=True)
         sheet.append([make_cell(value, row_index, name) for value, name in cells])
-    file = io.BytesIO()
-    workbook.save(file)
-    return file.getvalue()
+    return workbook
 
 
 def has_excel_type(value: Any) -> bool:
@@ -160,11 +140,10 @@ def serialize_csv(table: Table, separator: str) -> bytes:
     rows = (map(format_cell, row) for row in iterate_rows(table))
     csv.writer(file, delimiter=separator).writerows(rows)
     text = file.getvalue()
-    encoding = "utf-8" if text.isascii() else "utf-8-sig"  # Excel needs the byte-order mark
-    return text.encode(encoding)
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs a byte-order mark
 
 
 def escape_formula(text: str) -> str:
     """Prefix `text` with an apostrophe if a spreadsheet would evaluate it as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and len(text) > 1
-    return f"'{text}" if is_formula and not numbers.is_number_text(text.strip()) else text
+    return f"'{text}" if is_formula and not AMOUNT.fullmatch(text.strip()) else text
