@@ -78,11 +78,18 @@ CONVERSIONS = [
 
 
 @pytest.mark.parametrize("convert", CONVERSIONS)
-def test_container_dtype_and_column_order_do_not_change_fit_or_prediction(model, convert):
+def test_container_dtype_and_column_order_do_not_change_prediction(model, convert):
     expected = model.predict_proba(X_NEW)
     columns = np.random.default_rng(0).permutation(X.columns)
     np.testing.assert_array_equal(model.predict_proba(convert(X_NEW[columns])), expected)
-    np.testing.assert_array_equal(fit_model(convert(X[columns])).predict_proba(X_NEW), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("convert", CONVERSIONS)
+def test_container_dtype_and_column_order_do_not_change_fit(model, convert):
+    columns = np.random.default_rng(0).permutation(X.columns)
+    actual = fit_model(convert(X[columns])).predict_proba(X_NEW)
+    np.testing.assert_array_equal(actual, model.predict_proba(X_NEW))
 
 
 def test_unnamed_columns_match_by_position(model):
@@ -104,7 +111,7 @@ def test_float32_gives_nearly_equal_predictions(model):
     assert (actual == model.predict(X_NEW)).mean() > 0.99
 
 
-@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+@pytest.mark.parametrize("name", ["t.csv", pytest.param("t.parquet", marks=pytest.mark.slow)])
 def test_file_trains_same_model_as_data_frame(run_command, model, name):
     save_frame(X.assign(y=Y), name)
     flags = "--label y --attribute day --categorical barcode --steps 20 --out run"
@@ -147,6 +154,7 @@ def test_row_alone_in_file_is_read_as_in_data_frame(model, name, options):
         assert list(classifier.predict(path, probabilities=True)) == expected
 
 
+@pytest.mark.slow
 def test_seeded_fits_in_threads_equal_serial_fit():
     def compute_probabilities(_):
         labels = pd.Series(Y).where(X.day < 40)
@@ -159,6 +167,7 @@ def test_seeded_fits_in_threads_equal_serial_fit():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", [{}, {"method": "source-only"}], ids=["default", "network"])
 def test_default_dtype_does_not_change_fit_or_prediction(parameters):
     model = fit_model(**parameters)

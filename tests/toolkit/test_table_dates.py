@@ -31,6 +31,7 @@ def list_instants(dataset):
     return [EPOCH + timedelta(seconds=round(86400 * day)) for day in days]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.lists(st.datetimes(datetime(1950, 1, 1), datetime(2039, 1, 1)), min_size=4, max_size=4),

@@ -27,6 +27,7 @@ import data
 from cda_toolkit import scaling, storage
 from cda_toolkit.dataset import Columns, concatenate_groups, select_held_out
 from cda_toolkit.learner import select_state
+from cda_toolkit.settings import TableSettings
 from cda_toolkit.table import binning, labels, reading, schema
 from cda_toolkit.table import table as table_module
 from cda_toolkit.table.dates import parse_dates
@@ -283,7 +284,7 @@ def test_parse_dates_round_trips_each_format(days, date_format):
     days = [*days, date(1999, 1, 31)]
     column = make_column([day.strftime(date_format) for day in days])
     time_of_day = 0.75 if ":" in date_format else 0  # 18:00 UTC
-    parsed_days = parse_dates(column).instants - time_of_day
+    parsed_days = parse_dates(column).values - time_of_day
     assert [date(1970, 1, 1) + timedelta(day) for day in parsed_days] == days
 
 
@@ -299,11 +300,12 @@ def test_dotted_months_are_parsed_as_dates():
     assert names == ["2023-11-01", "2023-12-01", "2024-01-01"]
 
 
-def test_parse_labels_merges_spellings_and_keeps_none_class():
+def test_parse_target_merges_spellings_and_keeps_none_class():
     cells = ["None", "Öl", "O\u0308l", "öl ", "007", "7.0", None, "n/a", "NA"]
     rows = reading.read_table(Path(write_csv([["c", "x"], *([cell, 1] for cell in cells)])), ["c"])
     notes = []
-    classes, y = labels.parse_labels(rows, "c", np.zeros(9), is_literal=False, notes=notes)
+    parsed = labels.parse_target(rows, TableSettings(label="c"), np.zeros(9), notes)
+    classes, y = parsed.classes, parsed.y
     assert classes == ["007", "NA", "None", "Öl"] and y.tolist() == [2, 3, 3, 3, 0, 0, -1, -1, 1]
     assert len(notes) == 3 and notes[0] == "n/a in column c is treated as a blank label"
 
@@ -343,7 +345,14 @@ def load_weights(run_directory):
     return [state["front"], model_state]
 
 
-@pytest.mark.parametrize(("flags", "column"), [("--backtest", "gas"), ("", "gas"), ("", "temp")])
+@pytest.mark.parametrize(
+    ("flags", "column"),
+    [
+        ("--backtest", "gas"),
+        pytest.param("", "gas", marks=pytest.mark.slow),
+        pytest.param("", "temp", marks=pytest.mark.slow),
+    ],
+)
 def test_scored_rows_do_not_affect_weights(run_command, flags, column):
     modified_rows = [list(row) for row in ROWS]
     for row in modified_rows[32:81]:
@@ -371,7 +380,7 @@ def test_validate_flag_scores_only_held_out_source_rows(run_command, table_file)
 )
 def test_assign_domains_returns_ordered_disjoint_ranges(rows, bin_count):
     values, roles = map(np.array, zip(*rows, strict=True))
-    attribute = binning.Attribute("t", values / 4, values / 4)
+    attribute = binning.Attribute("t", values / 4, values / 4, {"type": "number"})
     domain_indices, means = attribute.assign_domains(roles, bin_count, has_named_sources=False)
     for i, (name, mean) in enumerate(means.items()):
         assert (attribute.match_spans([name]) == (domain_indices == i)).all()
@@ -437,6 +446,7 @@ def test_quantile_scaler_separates_clusters():
     assert high[20] - low[-20] > 1 and low[-20] - low[-60] < 0.1
 
 
+@pytest.mark.slow
 def test_lazy_scaling_trains_identical_weights(run_command, table_file, monkeypatch):
     run_command(f"{TABLE_FLAGS} --method cda --steps 3 --out eager")
     monkeypatch.setattr("harness.task.MEMORY_LIMIT", 0)
@@ -448,12 +458,19 @@ def test_lazy_scaling_trains_identical_weights(run_command, table_file, monkeypa
 # ---------------------------------------------------------------------------------- runs
 
 
-@pytest.mark.parametrize("method", sorted(set(discover_methods()) - {"oracle"}))
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(name, marks=() if name in ("cda", "trajectory") else pytest.mark.slow)
+        for name in sorted(set(discover_methods()) - {"oracle"})
+    ],
+)
 def test_method_learns_table(run_command, table_file, method):
     output = run_command(f"{TABLE_FLAGS} --sources 2024-01 --method {method} --steps 30 --out run")
     assert output.status == 0 and load_result()["accuracy"] > 90, output.err
 
 
+@pytest.mark.slow
 def test_categorical_only_table_is_learned(run_command):
     rows_with_label_as_site = [[*row[:2], row[5] or "new", *row[3:]] for row in ROWS[1:]]
     write_csv([ROWS[0], *rows_with_label_as_site])
@@ -507,7 +524,12 @@ def test_prediction_matches_columns_by_name_and_accepts_unseen_values(
 
 
 @pytest.mark.parametrize(
-    "name", ["out.csv", pytest.param("out.xlsx", marks=needs_package("openpyxl")), "out.parquet"]
+    "name",
+    [
+        "out.csv",
+        pytest.param("out.xlsx", marks=needs_package("openpyxl")),
+        pytest.param("out.parquet", marks=pytest.mark.slow),
+    ],
 )
 def test_write_flag_preserves_text_and_escapes_formulas(
     run_command, run_failing_command, table_file, name

@@ -102,6 +102,7 @@ def test_outage_column_is_left_out_for_method_without_second_model():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stuck", "leaked category"])
 def test_outage_inputs_survive_state_dict_and_export(name):
     dataset, raw = build_dataset(OUTAGES[name][0])

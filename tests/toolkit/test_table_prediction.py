@@ -119,6 +119,7 @@ def test_probabilities_name_every_class(run_command):
         assert probabilities[line["class"]] == pytest.approx(line["confidence"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "na_rep"),
     [
@@ -158,6 +159,7 @@ CELL_STRATEGIES = {
 }
 
 
+@pytest.mark.slow
 @reuses_fixtures
 @given(st.data())
 def test_write_preserves_every_parquet_column(run_command, data):
@@ -172,6 +174,7 @@ def test_write_preserves_every_parquet_column(run_command, data):
     assert copied_columns.equals(pq.read_table("t.parquet"))
 
 
+@pytest.mark.slow
 @reuses_fixtures
 @given(st.lists(st.text(' 0179.,e"\n;aNA/é', max_size=22), min_size=3, max_size=3))
 def test_write_preserves_every_csv_cell(run_command, cells):
@@ -205,7 +208,12 @@ def test_write_converts_only_numbers_from_csv(run_command, name):
 @needs_package("openpyxl")
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    "text", ["bell\a", "\uffff", "a" * 40_000], ids=["control", "non-XML", "long"]
+    "text",
+    [
+        pytest.param("bell\a", id="control"),
+        pytest.param("\uffff", id="non-XML", marks=pytest.mark.slow),
+        pytest.param("a" * 40_000, id="long", marks=pytest.mark.slow),
+    ],
 )
 def test_cell_that_excel_cannot_hold_raises_with_row(run_failing_command, text):
     save_frame(FEATURES[:2].assign(remark=["fine", text]))
@@ -231,6 +239,7 @@ def test_write_keeps_typed_values_in_csv(run_command):
     assert row == ["1234567890123456789", "2024-01-02", str(list(range(2000)))]
 
 
+@pytest.mark.slow
 def test_rows_encoded_from_about_json_match_predict(run_command):
     run_command("--out run --export model.pt2")
     extra_files = {"about.json": ""}

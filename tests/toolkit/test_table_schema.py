@@ -30,7 +30,7 @@ from table_support import (
 )
 
 from cda_toolkit.dataset import concatenate_groups
-from cda_toolkit.table import features, reading
+from cda_toolkit.table import reading, schema
 
 ROW_INDEX = np.arange(ROW_COUNT)
 CODE_INDEX = 2 * (ROW_INDEX % 30) + CLASS_INDEX
@@ -47,7 +47,7 @@ def get_column_type(dataset, name):
 # ---------------------------------------------------------------------------------- columns
 
 
-@pytest.mark.parametrize(
+for_each_column_type = pytest.mark.parametrize(
     ("cells", "name", "expected_type"),
     [
         ([f"{2100 + index:05d}" for index in CODE_INDEX], "t.csv", "category"),
@@ -75,11 +75,19 @@ def get_column_type(dataset, name):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_column_type_is_inferred_and_learned(run_command, cells, name, expected_type):
+
+
+@for_each_column_type
+def test_column_type_is_inferred(cells, name, expected_type):
+    assert get_column_type(load_frame_dataset(make_frame(x=cells), name=name), "x") == expected_type
+
+
+@pytest.mark.slow
+@for_each_column_type
+def test_column_type_is_learned(run_command, cells, name, expected_type):
     path = save_frame(make_frame(x=cells), name)
     train_table(run_command, path)
     assert compute_later_accuracy(run_command, path) > 0.88
-    assert get_column_type(load_table_dataset(path), "x") == expected_type
 
 
 def test_integer_codes_are_numbers_unless_declared(run_command):
@@ -211,6 +219,7 @@ def generate_cells(column_type, generator):
 COLUMN_TYPES = st.sampled_from(["float", "integer", "boolean", "text", "date", "time", "duration"])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(COLUMN_TYPES, min_size=1, max_size=4), st.integers(0, 99))
 def test_parquet_and_csv_give_identical_datasets(column_types, seed):
@@ -298,6 +307,7 @@ def test_mixed_boolean_label_spellings_raise():
         load_labels(cells)
 
 
+@pytest.mark.slow
 def test_run_reports_never_predicted_class(run_command):
     labels = np.where(ROW_INDEX % 50, "no", "yes")
     frame = make_frame(label=labels, noise=(NOISE[1] > 0) + (ROW_INDEX >= 200) / 2)
@@ -424,8 +434,8 @@ def test_excel_times_that_reach_24_hours_are_durations(hours):
         workbook.active.cell(row, 1, value / 24).number_format = "h:mm"
     workbook.save("t.xlsx")
     column = reading.read_table(Path("t.xlsx"), ["wait"]).get_column("wait")
-    feature = features.parse_feature(column, is_categorical=False)
-    assert feature.type == "duration" and feature.values / 3600 == pytest.approx(hours)
+    feature = schema.parse_feature(column, is_categorical=False)
+    assert feature.format["type"] == "duration" and feature.values / 3600 == pytest.approx(hours)
 
 
 def test_int96_timestamps_keep_distant_dates():
@@ -468,11 +478,12 @@ def test_predictive_integers_are_numbers():
     assert load_frame_dataset(make_lead_time_frame()).input_spec.columns == {"lead": None}
 
 
+@pytest.mark.slow
 def test_resumed_run_keeps_its_integer_codes(run_command, monkeypatch):
     make_lead_time_frame().to_csv("t.csv", index=False)
     flags = "--table t.csv --label label --attribute period --steps 8 --out run"
     with monkeypatch.context() as patch:
-        patch.setattr("cda_toolkit.table.features.has_digit_codes", lambda _: True)
+        patch.setattr("cda_toolkit.table.schema.has_digit_codes", lambda _: True)
         assert "Categorical: lead" in run_command(flags).out
     assert "already trained" in run_command(flags).err
 
