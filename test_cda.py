@@ -1,10 +1,27 @@
-"""Tests of cda.py. They need only that file, pytest and hypothesis: `pytest test_cda.py`."""
+"""Tests of cda.py and data.py. They need only those files, pytest and hypothesis.
+
+Run `pytest test_cda.py`. No test reads a real data set, or reaches beyond a loopback server.
+"""
 
 import copy
+import gzip
+import hashlib
 import math
+import shutil
+import struct
+import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import combinations, islice, product
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+from urllib.error import HTTPError
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +32,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import cda
+import data
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 few_examples = settings(seeded, max_examples=20)
@@ -34,6 +52,21 @@ configs = st.fixed_dictionaries(
         "queue_size": st.integers(1, 12),
     }
 )
+
+
+@pytest.fixture(autouse=True)
+def isolate_test(tmp_path, monkeypatch):
+    """Give each test its own working directory and cache, and allow only loopback downloads."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    urlopen = data.urlopen
+
+    def open_loopback_url(request, **options):
+        assert request.host.startswith("127.0.0.1:"), f"a test tried to reach {request.host}"
+        return urlopen(request, **options)
+
+    monkeypatch.setattr(data, "urlopen", open_loopback_url)
 
 
 @st.composite
@@ -835,7 +868,6 @@ def test_predict_returns_all_loader_samples_in_order(batch_size, shuffle, drop_l
 
 
 def test_fit_and_predict_accept_numpy_arrays():
-    pytest.importorskip("numpy")
     trainer = make_small_trainer(steps=60, lr=0.01)
     x, y = make_blobs(90, 0)
     arrays = x.double().numpy()[::-1], y.byte().numpy()[::-1]
@@ -1008,3 +1040,617 @@ def test_fit_and_predict_follow_default_dtype_float64(device):
         assert cda.predict(model.float(), x).dtype == torch.float32
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+# ---------------------------------------------------------------------------------- data: synthetic files
+
+
+def write_file(path, contents):
+    """Write bytes to `path`, compressed if it ends in .gz, and return `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(contents) if path.suffix == ".gz" else contents)
+    return path
+
+
+def encode_norb_matrix(values):
+    """Return a uint8 or int32 array in smallNORB's binary matrix format."""
+    magic = 0x1E3D4C55 if values.dtype == np.uint8 else 0x1E3D4C54
+    header = [magic, values.ndim, *values.shape, *[1] * (3 - values.ndim)]
+    return struct.pack(f"<{len(header)}i", *header) + values.tobytes()
+
+
+def write_smallnorb(directory, suffix=".gz", cameras=1, side=32):
+    """Write one random image of each object at each elevation. Return {part: {kind: values}}."""
+    rng = np.random.default_rng(0)
+    written = {}
+    for part, instances in ("train", [4, 6, 7, 8, 9]), ("test", [0, 1, 2, 3, 5]):
+        rows = np.array(list(product(range(5), instances, range(9), [0], [0])), "<i4")
+        images = rng.integers(256, size=(len(rows), cameras, side, side), dtype=np.uint8)
+        written[part] = {"dat": images, "cat": rows[:, 0], "info": rows[:, 1:]}
+        for kind, values in written[part].items():
+            path = directory / f"{data.NORB_STEMS[part]}-{kind}.mat{suffix}"
+            write_file(path, encode_norb_matrix(values))
+    return written
+
+
+def encode_idx(values):
+    """Return a uint8 array in the IDX format of MNIST and EMNIST."""
+    header = struct.pack(f">{1 + values.ndim}i", 0x800 + values.ndim, *values.shape)
+    return header + values.tobytes()
+
+
+def write_emnist(directory, suffix=""):
+    """Write random images as EMNIST. Return {part: (images as stored, labels)}."""
+    rng = np.random.default_rng(0)
+    written = {}
+    for part, count in ("train", 240), ("test", 47):
+        images = rng.integers(256, size=(count, 28, 28), dtype=np.uint8)
+        labels = (np.arange(count) % 47).astype(np.uint8)
+        stem = f"emnist-balanced-{part}"
+        write_file(directory / f"{stem}-images-idx3-ubyte{suffix}", encode_idx(images))
+        write_file(directory / f"{stem}-labels-idx1-ubyte{suffix}", encode_idx(labels))
+        written[part] = images, labels
+    return written
+
+
+ROOT = Path("files")
+WRITERS = {"smallnorb": write_smallnorb, "emnist": write_emnist}
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    """A directory with the synthetic files of both data sets, which no test may change."""
+    directory = tmp_path_factory.mktemp("files")
+    for write_dataset in WRITERS.values():
+        write_dataset(directory, "")
+    return str(directory)
+
+
+# ---------------------------------------------------------------------------------- data: splits
+
+
+ELEVATIONS = range(30, 71, 5)
+ANGLES = range(181)
+AGES = range(0, 91, 10)
+
+
+def test_split_count_is_13():
+    assert len(set(data.SPLITS)) == 13
+
+
+@pytest.mark.parametrize(
+    ("split", "angles", "elevations", "ages"),
+    [
+        ("P1S1", [0, 180], [30, 70], [0, 90]),
+        ("P2S1", [22.5, 157.5], [35, 65], [10, 80]),
+        ("P3S2", [45, 135], [40, 60], [20, 70]),
+        ("P4S4", [67.5, 112.5], [45, 55], [30, 60]),
+    ],
+)
+def test_source_values_match_paper_positions(split, angles, elevations, ages):
+    assert data.select_source_values(split, ANGLES, discrete=False) == angles
+    assert data.select_source_values(split, ELEVATIONS) == elevations
+    assert data.select_source_values(split, AGES) == ages
+
+
+def test_source_values_break_ties_outwards():
+    assert data.select_source_values("P2S1", [0.1, 0.2, 0.3, 0.4, 0.5]) == [0.1, 0.5]
+
+
+@st.composite
+def draw_even_grid(draw):
+    start, step = draw(st.integers(-50, 50)), draw(st.integers(1, 10))
+    return range(start, start + step * draw(st.integers(4, 200)), step)
+
+
+splits = st.sampled_from(data.SPLITS)
+grids = st.sampled_from([ELEVATIONS, ANGLES, AGES]) | draw_even_grid()
+
+
+@seeded
+@given(splits, grids, st.booleans())
+def test_source_values_are_symmetric_and_in_range(split, values, discrete):
+    low, high = data.select_source_values(split, values, discrete)
+    assert values[0] <= low < high <= values[-1]
+    assert low - values[0] == values[-1] - high
+    inset = {"P1": 0, "P2": 1 / 8, "P3": 1 / 4, "P4": 3 / 8}[split[:2]] * (values[-1] - values[0])
+    assert abs(low - values[0] - inset) <= (values.step / 2 if discrete else 0)
+    assert not discrete or (low in values and high in values)
+
+
+def test_source_values_must_differ():
+    with pytest.raises(ValueError, match="P4S1 puts both sources at 1"):
+        data.select_source_values("P4S1", range(3))
+
+
+@pytest.mark.parametrize(
+    ("split", "message"), [("P1S2", "would equal P1S1"), ("P1S4", "no value"), ("P5S1", "choose")]
+)
+def test_load_task_rejects_invalid_split(split, message):
+    with pytest.raises(ValueError, match=f"invalid --split {split}.*{message}"):
+        data.load_task(data.DataConfig(split=split))
+
+
+@settings(seeded, max_examples=200)
+@given(splits, grids, st.booleans(), st.integers(1, 200), st.integers(0, 2**32 - 1))
+def test_probe_values_are_stratified_in_segment_and_exclude_sources(
+    split, values, discrete, max_count, seed
+):
+    low, high = sources = data.select_source_values(split, values, discrete)
+    is_in_segment = {
+        "S1": lambda value: True,
+        "S2": lambda value: value < high,
+        "S3": lambda value: low < value < high,
+        "S4": lambda value: value < low,
+    }[split[2:]]
+    candidates = [value for value in values if value not in sources and is_in_segment(value)]
+    config = data.DataConfig(split=split, probes=max_count, seed=seed)
+    probes = data.select_probe_values(config, values, sources)
+
+    assert probes == data.select_probe_values(config, values, sources) == sorted(set(probes))
+    assert len(probes) == min(max_count, len(candidates))
+    assert probes or values not in (ELEVATIONS, ANGLES, AGES)
+    strata = np.array_split(candidates, len(probes)) if probes else []
+    assert all(probe in stratum for probe, stratum in zip(probes, strata, strict=True))
+
+
+def test_probe_values_depend_on_seed():
+    configs = [data.DataConfig(seed=seed) for seed in range(5)]
+    selections = {tuple(data.select_probe_values(c, ANGLES, [22.5, 157.5])) for c in configs}
+    assert len(selections) == 5
+
+
+def collect_image_bytes(domains):
+    return {x.numpy().tobytes() for d in domains for x in d.inputs[torch.arange(len(d.inputs))]}
+
+
+UNROTATED_LOADERS = {  # without rotation, an image has the same bytes at every angle
+    "smallnorb": data.load_smallnorb,
+    "emnist": partial(data.load_emnist, transform=lambda x, degrees: x),
+}
+
+
+@pytest.mark.parametrize("split", data.SPLITS)
+@pytest.mark.parametrize("dataset", UNROTATED_LOADERS)
+@settings(seeded, max_examples=3)
+@given(st.integers(1, 20), seeds)
+def test_source_probe_validation_and_test_images_are_disjoint(
+    data_dir, dataset, split, probe_count, seed
+):
+    test_task, validation_task = (
+        UNROTATED_LOADERS[dataset](
+            data.DataConfig(dataset, split, probe_count, seed, validate, data_dir)
+        )
+        for validate in (False, True)
+    )
+    for task, held_out in (
+        (test_task, [test_task.test_domains]),
+        (validation_task, [validation_task.test_domains, test_task.test_domains]),
+    ):
+        groups = [
+            collect_image_bytes(task.sources),
+            *(collect_image_bytes([probe]) for probe in task.probes),
+        ]
+        groups += map(collect_image_bytes, held_out)
+        assert task.probes and all(groups)
+        assert all(a.isdisjoint(b) for a, b in combinations(groups, 2))
+        assert not {source.name for source in task.sources} & set(task.target_names)
+
+
+@pytest.mark.parametrize("dataset", WRITERS)
+@settings(seeded, max_examples=8)
+@given(splits, st.integers(1, 8), seeds, st.booleans())
+def test_same_seed_gives_same_task(data_dir, dataset, split, probe_count, seed, validate):
+    def describe_task(global_seed):
+        torch.manual_seed(global_seed)
+        config = data.DataConfig(dataset, split, probe_count, seed, validate, data_dir)
+        task = data.load_task(config)
+        domains = [
+            (d.name, data.compute_fingerprint(d.inputs[torch.arange(len(d.inputs))], d.labels))
+            for d in (*task.sources, *task.probes, *task.test_domains)
+        ]
+        return domains, task.target_names, task.fingerprint
+
+    assert describe_task(0) == describe_task(1)
+
+
+def test_smallnorb_validation_holds_out_instances_without_test_files():
+    train = write_smallnorb(ROOT)["train"]
+    for path in ROOT.glob("*testing*"):
+        path.unlink()
+    for seed, instance in enumerate([4, 6, 7, 8, 9]):
+        task = data.load_task(
+            data.DataConfig("smallnorb", data_dir="files", seed=seed, validate=True)
+        )
+        assert collect_image_bytes(task.test_domains) == {
+            x.tobytes() for x in train["dat"][train["info"][:, 0] == instance]
+        }
+
+
+def test_rotation_target_grid_is_independent_of_probes():
+    write_emnist(ROOT)
+    task = data.load_task(data.DataConfig("emnist", "P3S1", data_dir="files", probes=8))
+    assert task.target_names == [str(angle) for angle in range(0, 181, 5) if angle not in (45, 135)]
+    assert {d.name for d in task.sources + task.probes} <= {d.name for d in task.test_domains}
+
+
+def test_rotate_images_is_anticlockwise_about_centre():
+    x = torch.randint(256, (3, 1, 6, 6), generator=torch.Generator().manual_seed(0)).byte()
+    for quarter_turns in range(3):
+        assert torch.equal(
+            data.TransformedImages(data.rotate_images, x, 90 * quarter_turns)[torch.arange(3)],
+            x.rot90(quarter_turns, (2, 3)),
+        )
+
+
+def test_glyphs_are_deterministic_balanced_and_distinct():
+    x, y = data.generate_glyphs(4, seed=0)
+    same_seed_x, _ = data.generate_glyphs(4, seed=0)
+    other_seed_x, _ = data.generate_glyphs(4, seed=1)
+    assert torch.equal(x, same_seed_x)
+    assert y.bincount().tolist() == [4] * 10
+    assert len(torch.cat([x, other_seed_x]).unique(dim=0)) == 80
+
+
+# ---------------------------------------------------------------------------------- data: batches
+
+
+def take_batches(step_count, sample_count, batch_size, start_step=0, key="key"):
+    """Return batches of samples whose label is their index, and whose input is its negative."""
+    y = torch.arange(sample_count)
+    batches = data.sample_batches({"x": -y, "y": y}, batch_size, key, start_step)
+    return list(islice(batches, step_count))
+
+
+@seeded
+@given(st.integers(1, 27), st.integers(1, 30))
+def test_epoch_contains_each_sample_once_at_any_batch_size(sample_count, batch_size):
+    batches = take_batches(sample_count, sample_count, batch_size)
+    assert all(torch.equal(batch["x"], -batch["y"]) for batch in batches)
+    epochs = torch.stack([batch["y"] for batch in batches]).view(batch_size, sample_count)
+    assert epochs.sort().values.tolist() == [list(range(sample_count))] * batch_size
+
+
+def test_order_differs_between_epochs_and_keys():
+    epochs = take_batches(5, 20, 20) + take_batches(5, 20, 20, key="other")
+    assert len({tuple(batch["y"].tolist()) for batch in epochs}) == 10
+
+
+@seeded
+@given(st.integers(1, 27), st.integers(1, 30), st.integers(0, 9))
+def test_starting_at_step_equals_running_up_to_it(sample_count, batch_size, start_step):
+    expected = take_batches(start_step + 2, sample_count, batch_size)[start_step:]
+    assert_close(take_batches(2, sample_count, batch_size, start_step), expected, atol=0, rtol=0)
+
+
+@few_examples
+@given(st.integers(0, 99))
+def test_augmentation_depends_only_on_key_and_step(step):
+    x = torch.rand(4, 1, 6, 6)
+    expected = data.augment_batch(x, 0.1, "key", step)
+    assert torch.equal(data.augment_batch(x, 0.1, "key", step), expected)
+    assert not torch.equal(data.augment_batch(x, 0.1, "key", step + 1), expected)
+    assert not torch.equal(data.augment_batch(x, 0.1, "other", step), expected)
+
+
+@seeded
+@given(st.integers(0, 1000), st.floats(0, 0.5), st.integers(2, 9))
+def test_shift_and_zoom_matches_bilinear_grid_sample_without_rotation(seed, max_amount, side):
+    torch.manual_seed(seed)
+    x = torch.rand(2, 3, side, side)
+    amounts = max_amount * (2 * torch.rand(2, 3) - 1)
+    theta = torch.tensor([[[1 + z, 0, 2 * dx], [0, 1 + z, 2 * dy]] for dy, dx, z in amounts])
+    grid = F.affine_grid(theta, x.shape, align_corners=False)
+    expected = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+    assert_close(data.shift_and_zoom(x, amounts), expected)
+
+
+def test_batches_come_from_their_domains_and_probes_have_no_labels(data_dir):
+    def make_domain(index):  # every pixel is `index`, as is every label
+        y = torch.full((3,), index)
+        return data.Domain(str(index), index, y.byte().view(3, 1, 1, 1).expand(3, 1, 4, 4), y)
+
+    domains = [make_domain(index) for index in range(4)]
+    task = data.load_task(data.DataConfig("smallnorb", data_dir=data_dir))
+    task = replace(task, sources=domains[:2], probes=domains[2:])
+    s1, s2, t = map(next, data.create_batch_iterators(task, batch_size=3, seed=0))
+    pixels = [sorted((255 * b["x"]).mean((1, 2, 3)).round().tolist()) for b in (s1, s2, t)]
+    assert pixels == [[0] * 3, [1] * 3, [2, 2, 2, 3, 3, 3]]
+    assert (s1["y"].tolist(), s2["y"].tolist(), list(t)) == ([0] * 3, [1] * 3, ["x"])
+
+
+# ---------------------------------------------------------------------------------- data: file formats
+
+
+@pytest.mark.parametrize(
+    ("subdirectory", "suffix"), [("smallnorb", ".gz"), ("smallnorb", ""), ("", "")]
+)
+def test_smallnorb_reads_gzipped_and_uncompressed_files(subdirectory, suffix):
+    written = write_smallnorb(ROOT / subdirectory, suffix)["test"]
+    samples, is_official = data.read_smallnorb(ROOT, "test")
+    assert np.array_equal(samples.images, written["dat"])
+    assert samples.labels.tolist() == written["cat"].tolist()
+    assert samples.instances.tolist() == written["info"][:, 0].tolist()
+    assert samples.elevations.tolist() == (30 + 5 * written["info"][:, 1]).tolist()
+    assert is_official is False
+
+
+def test_smallnorb_area_averages_first_camera():
+    stored = write_smallnorb(ROOT, "", cameras=2, side=96)["train"]["dat"]
+    expected = stored[:, :1].reshape(-1, 1, 32, 3, 32, 3).mean((3, 5)).round()
+    assert np.array_equal(data.read_smallnorb(ROOT, "train")[0].images, expected)
+
+
+FILE_CORRUPTIONS = {
+    "empty": lambda raw: b"",
+    "truncated header": lambda raw: raw[:6],
+    "truncated body": lambda raw: raw[:-9],
+    "trailing bytes": lambda raw: raw + b"more",
+    "HTML page": lambda raw: b"<!doctype html><title>403 Forbidden</title>" * 9,
+    "zeros": lambda raw: bytes(len(raw)),
+}
+
+
+@pytest.mark.parametrize("corruption", FILE_CORRUPTIONS)
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("dataset", ["smallnorb", "emnist"])
+def test_corrupt_file_error_names_file(dataset, suffix, corruption):
+    WRITERS[dataset](ROOT, suffix)
+    for path in ROOT.iterdir():
+        original = path.read_bytes()
+        path.write_bytes(FILE_CORRUPTIONS[corruption](original))
+        with pytest.raises(ValueError, match=path.name):
+            data.load_task(data.DataConfig(dataset, data_dir="files"))
+        path.write_bytes(original)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "message"),
+    [
+        ("cat", np.zeros(7, "<i4"), "7 rows for 225 images"),
+        ("cat", np.full(225, 5, "<i4"), "categories outside"),
+        ("cat", np.zeros((225, 4), "<i4"), "header"),
+        ("info", np.zeros((225, 4), "<i4"), "elevations 0 to 8"),
+    ],
+)
+def test_smallnorb_invalid_contents_error_names_file(kind, values, message):
+    write_smallnorb(ROOT, "")
+    write_file(ROOT / f"{data.NORB_STEMS['train']}-{kind}.mat", encode_norb_matrix(values))
+    with pytest.raises(ValueError, match=f"training-{kind}.mat.*{message}"):
+        data.read_smallnorb(ROOT, "train")
+
+
+@pytest.mark.parametrize(
+    ("subdirectory", "suffix"), [("EMNIST/raw", ""), ("EMNIST/raw", ".gz"), ("", "")]
+)
+def test_emnist_reads_upright_images_gzipped_or_not(subdirectory, suffix):
+    stored, labels = write_emnist(ROOT / subdirectory, suffix)["train"]
+    paths_before = set(ROOT.rglob("*"))
+    (x, y), is_official = data.read_emnist(ROOT, "train")
+    assert np.array_equal(x[:, 0], stored.transpose(0, 2, 1))
+    assert y.tolist() == labels.tolist()
+    assert is_official is False
+    assert set(ROOT.rglob("*")) == paths_before  # so the directory may be read-only
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("labels-idx1", np.zeros(7, np.uint8), "7 labels for 240 images"),
+        ("labels-idx1", np.full(240, 47, np.uint8), "beyond the 47 classes"),
+        ("labels-idx1", np.zeros((240, 28, 28), np.uint8), "not an IDX file"),
+        ("images-idx3", np.zeros((240, 32, 32), np.uint8), "28x28"),
+    ],
+)
+def test_emnist_invalid_contents_error_names_file(name, values, message):
+    write_emnist(ROOT)
+    write_file(ROOT / f"emnist-balanced-train-{name}-ubyte", encode_idx(values))
+    with pytest.raises(ValueError, match=f"train-{name}.*{message}"):
+        data.read_emnist(ROOT, "train")
+
+
+def test_emnist_origin_depends_on_checksums(monkeypatch):
+    def load_origin():
+        return data.load_task(data.DataConfig("emnist", data_dir="files")).origin
+
+    write_emnist(ROOT, ".gz")
+    monkeypatch.setattr(data, "EMNIST_IMAGE_COUNTS", {"train": 240, "test": 47})
+    assert load_origin() == "not official"
+    for key in data.EMNIST_SHA256:
+        contents = (ROOT / f"emnist-balanced-{key}-ubyte.gz").read_bytes()
+        monkeypatch.setitem(data.EMNIST_SHA256, key, hashlib.sha256(contents).hexdigest())
+    assert load_origin() == "official"
+    for path in list(ROOT.iterdir()):
+        write_file(path.with_suffix(""), gzip.decompress(path.read_bytes()))
+    assert load_origin() == "unverified"
+
+
+# ---------------------------------------------------------------------------------- data: downloads
+
+
+@pytest.fixture
+def retry_delays(monkeypatch):
+    """Record the duration of each `time.sleep` call instead of sleeping."""
+    delays = []
+    monkeypatch.setattr("time.sleep", delays.append)
+    return delays
+
+
+@pytest.fixture
+def server(tmp_path, retry_delays):
+    """Serve `directory` at the loopback address `url`, and record the paths in `requests`.
+
+    Setting `byte_limit` truncates each response body to that many bytes.
+    """
+    state = SimpleNamespace(directory=tmp_path / "served", requests=[], byte_limit=None)
+    state.directory.mkdir()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def copyfile(self, source, output):
+            state.requests.append(self.path)
+            output.write(source.read(state.byte_limit))
+
+        def log_message(self, *_):
+            pass
+
+    handler = partial(Handler, directory=state.directory)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as http:
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        state.url = f"http://127.0.0.1:{http.server_port}/"
+        yield state
+        http.shutdown()
+
+
+def compute_md5(contents):
+    return hashlib.md5(contents, usedforsecurity=False).hexdigest()
+
+
+def serve_smallnorb(server, monkeypatch):
+    monkeypatch.setattr(data, "NORB_URLS", [server.url])
+    for part, files in write_smallnorb(server.directory).items():
+        for kind in files:
+            contents = (server.directory / f"{data.NORB_STEMS[part]}-{kind}.mat.gz").read_bytes()
+            checksums = compute_md5(contents), compute_md5(gzip.decompress(contents))
+            monkeypatch.setitem(data.NORB_MD5, (part, kind), checksums)
+
+
+def serve_emnist(server, monkeypatch):
+    write_emnist(Path("archive_root/gzip"), ".gz")
+    path = Path(shutil.make_archive(server.directory / "archive", "zip", "archive_root"))
+    monkeypatch.setattr(data, "EMNIST_URL", server.url + path.name)
+    monkeypatch.setattr(data, "EMNIST_MD5", compute_md5(path.read_bytes()))
+
+
+DOWNLOAD_CASES = {  # the serving function, and the file and the directory that an error must name
+    "smallnorb": (serve_smallnorb, "training-dat.mat", "smallnorb"),
+    "emnist": (serve_emnist, "emnist-balanced-train-images-idx3-ubyte", "EMNIST/raw"),
+}
+
+
+@pytest.mark.parametrize("dataset", DOWNLOAD_CASES)
+def test_load_task_downloads_once_into_cache(server, monkeypatch, dataset):
+    serve, _, directory = DOWNLOAD_CASES[dataset]
+    serve(server, monkeypatch)
+    task = data.load_task(data.DataConfig(dataset))
+    assert len(server.requests) == len(list(server.directory.iterdir()))
+    server.requests.clear()
+    assert data.load_task(data.DataConfig(dataset)).fingerprint == task.fingerprint
+    assert server.requests == []
+    assert any(Path("cache/cda", directory).iterdir())
+    assert not list(Path("cache").rglob(".partial*"))
+    # Only smallNORB's content checksums are patched.
+    assert (task.origin == "official") == (dataset == "smallnorb")
+
+
+@pytest.mark.parametrize("fault", ["truncated", "wrong checksum", "not found"])
+@pytest.mark.parametrize("dataset", DOWNLOAD_CASES)
+def test_failed_download_leaves_no_files_and_gives_manual_hint(server, monkeypatch, dataset, fault):
+    serve, name, directory = DOWNLOAD_CASES[dataset]
+    serve(server, monkeypatch)
+    for path in server.directory.iterdir():
+        if fault == "truncated":
+            server.byte_limit = 50
+        elif fault == "wrong checksum":
+            path.write_text("<html>This page has moved.</html>")
+        else:
+            path.unlink()
+    with pytest.raises(OSError, match="could not download") as failure:
+        data.load_task(data.DataConfig(dataset, data_dir="datasets"))
+    assert name in str(failure.value) and str(Path("datasets", directory)) in str(failure.value)
+    assert not [path for path in Path("datasets").rglob("*") if path.is_file()]
+
+
+def test_download_preserves_existing_files(server, monkeypatch):
+    serve_emnist(server, monkeypatch)
+    existing_path = Path("datasets/EMNIST/raw/emnist-balanced-test-labels-idx1-ubyte.gz")
+    existing_path.parent.mkdir(parents=True)
+    existing_path.write_bytes(b"existing")
+    (_, y), _ = data.read_emnist(Path("datasets"), "train")
+    assert len(y) == 240
+    assert existing_path.read_bytes() == b"existing"
+
+
+def test_smallnorb_download_falls_back_to_second_url(server, monkeypatch):
+    serve_smallnorb(server, monkeypatch)
+    monkeypatch.setattr(data, "NORB_URLS", [f"{server.url}moved/", server.url])
+    assert data.load_task(data.DataConfig("smallnorb")).origin == "official"
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [TimeoutError(), ConnectionResetError(), HTTPError("", 503, "", {}, None)],
+    ids=repr,
+)
+@pytest.mark.parametrize("dataset", DOWNLOAD_CASES)
+def test_download_retries_transient_failures(server, monkeypatch, retry_delays, dataset, failure):
+    serve, _, _ = DOWNLOAD_CASES[dataset]
+    serve(server, monkeypatch)
+    urlopen = data.urlopen
+    failures = [failure, failure]
+
+    def fail_twice(request, **options):
+        if failures:
+            raise failures.pop()
+        return urlopen(request, **options)
+
+    monkeypatch.setattr(data, "urlopen", fail_twice)
+    assert data.load_task(data.DataConfig(dataset)).sources
+    assert 0 < retry_delays[0] < retry_delays[1]
+
+
+def test_download_retries_truncated_file_but_not_404(server, monkeypatch, retry_delays):
+    serve_smallnorb(server, monkeypatch)
+    server.byte_limit = 50
+    with pytest.raises(OSError, match="put smallnorb-"):
+        data.load_task(data.DataConfig("smallnorb"))
+    assert len(server.requests) == 3
+    retry_delays.clear()
+    monkeypatch.setattr(data, "NORB_URLS", [f"{server.url}moved/"])
+    with pytest.raises(OSError, match="404"):
+        data.load_task(data.DataConfig("smallnorb"))
+    assert retry_delays == []
+
+
+# ---------------------------------------------------------------------------------- the experiment
+
+
+def test_run_experiment_learns_glyphs_and_reports_mean_over_targets(capsys):
+    flags = "--split P3S1 --steps 100 --batch-size 8 --validate --device cpu --no-bf16"
+    model, accuracies = cda.run_experiment(flags.split())
+    task = data.load_task(data.DataConfig("glyphs", "P3S1", probes=8, validate=True))
+    assert list(accuracies) == [domain.name for domain in task.test_domains]
+    assert min(accuracies[source.name] for source in task.sources) > 70  # chance is 10
+    domain = task.test_domains[0]
+    x = domain.inputs[torch.arange(len(domain.inputs))] / 255
+    assert accuracies[domain.name] == pytest.approx(100 * compute_accuracy(model, x, domain.labels))
+
+    first_line, *_, last_line = capsys.readouterr().out.splitlines()
+    mean = fmean(accuracies[str(angle)] for angle in range(0, 121, 5) if angle not in (30, 90))
+    assert first_line.startswith("step 100: L_ce ") and "L_gp" in first_line
+    assert last_line == f"mean over the targets: {mean:.1f}%"
+    assert not any(Path().iterdir())  # it writes no file
+
+
+def test_run_experiment_depends_only_on_its_flags(data_dir):
+    def train_and_fingerprint(flags):
+        flags += " --dataset smallnorb --steps 2 --batch-size 4 --device cpu"
+        model, _ = cda.run_experiment([*flags.split(), "--data-dir", data_dir])
+        return data.compute_fingerprint(*model.state_dict().values())
+
+    variants = "", "--seed 1", "--split P3S1", "--method source-only", "--paper", "--lr 0.1"
+    fingerprints = list(map(train_and_fingerprint, variants))
+    assert len(set(fingerprints)) == len(variants)
+    assert train_and_fingerprint("") == fingerprints[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"dataset": "glyphs", "steps": 1000, "probes": 8, "lr": cda.Config.lr}),
+        ("--dataset smallnorb --pull 1", {"shrink": 0.03, "pull": 1, "steps": cda.Config.steps}),
+        ("--method source-only", {"weight_decay": 2 * cda.Config.weight_decay}),
+        ("--method source-only --paper --anneal", cda.PAPER | {"anneal": True}),
+    ],
+)
+def test_flags_override_paper_values_and_dataset_defaults(flags, expected):
+    assert cda.parse_flags(flags.split(), data).items() >= expected.items()

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from importlib import import_module
@@ -110,13 +110,9 @@ def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Outcomes:
             yield future.result()
 
 
-def serve_jobs(parent_pipe: int) -> None:
-    """In a worker, run each request of `Worker.run_job` from stdin, and reply on stdout."""
+def create_cached_reader() -> Callable[[Any], Any]:
+    """Return a `DataReader` that keeps its last result, for the next run with the same data."""
     from ..run.pipeline import read_data  # imports matplotlib
-
-    def exit_with_parent() -> None:
-        os.read(parent_pipe, 1)  # returns when the sweep ends, even if it was killed
-        os.kill(os.getpid(), signal.SIGTERM)
 
     cache: dict[str, Any] = {}
 
@@ -126,6 +122,17 @@ def serve_jobs(parent_pipe: int) -> None:
             cache[settings.data_key] = read_data(settings)
         return cache[settings.data_key]
 
+    return read_cached_data
+
+
+def serve_jobs(parent_pipe: int) -> None:
+    """In a worker, run each request of `Worker.run_job` from stdin, and reply on stdout."""
+
+    def exit_with_parent() -> None:
+        os.read(parent_pipe, 1)  # returns when the sweep ends, even if it was killed
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    read_cached_data = create_cached_reader()
     threading.Thread(target=exit_with_parent, daemon=True).start()
     reply_descriptor = os.dup(1)
     for module, argv, log_path in map(json.loads, sys.stdin):

@@ -36,6 +36,7 @@ from harness.experiments.jobs import LOG_NAME, Job
 from harness.experiments.results import ResultSet
 from harness.experiments.runs import create_run
 from harness.predict import Classifier
+from harness.run import pipeline
 from harness.settings import resolve_settings
 from harness.training import loop
 
@@ -127,17 +128,18 @@ def test_killed_worker_fails_only_its_current_job(run_sweep, monkeypatch):
         assert worker.run_job(make_job(1, "next")) is None
 
 
-def test_cache_last_result_recomputes_only_for_new_arguments():
+def test_worker_reads_data_again_only_for_other_data_settings(monkeypatch):
     calls = []
 
-    def read_seed(config):
-        calls.append(config.seed)
-        return config.seed
+    def read_seed(settings):
+        calls.append(settings.seed)
+        return settings.seed
 
-    read_cached = local.cache_last_result(read_seed)
-    seeds = [0, 0, 1, 0]
-    assert [read_cached(data.DataConfig("a", sources=["b"], seed=seed)) for seed in seeds] == seeds
-    assert calls == [0, 1, 0]
+    monkeypatch.setattr(pipeline, "read_data", read_seed)
+    read_cached = local.create_cached_reader()
+    runs = (0, "cda"), (0, "mcc"), (1, "mcc"), (0, "mcc")
+    seeds = [read_cached(resolve_settings(seed=seed, method=method)) for seed, method in runs]
+    assert seeds == [0, 0, 1, 0] and calls == [0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -228,8 +230,8 @@ def test_worker_sees_only_its_gpu(monkeypatch, visible_gpus, expected):
 def test_method_without_probes_trains_identically_on_s1_and_s4(method):
     def train_on_split(split):
         settings = resolve_settings(split=split, method=method, steps=2, batch_size=4, device="cpu")
-        task = data.load_task(settings.extract_config(data.DataConfig))
-        model = loop.train_model(settings, task).model
+        task = pipeline.read_data(settings)
+        model = loop.train_network(settings, task).model
         return data.compute_fingerprint(*model.state_dict().values()), task.target_names
 
     assert train_on_split("P2S1") == train_on_split("P2S4")

@@ -10,8 +10,8 @@ import pytest
 import torch
 from support import REPOSITORY, write_file
 
-import data
 from harness import registry, tables
+from harness.datasets import DATASETS
 from harness.experiments import keys, plan, results, studies, suite
 from harness.experiments.results import NOT_RUN, ResultSet
 from harness.experiments.runs import create_run
@@ -180,8 +180,8 @@ def test_tuned_value_is_interior_optimum_on_validation_data(committed_results, d
 def test_changed_default_does_not_relabel_or_reuse_result(monkeypatch):
     write_result(50)
     index = results.load_results(Path("runs"))
-    emnist = replace(data.DATASETS["emnist"], defaults={"probes": 5})
-    monkeypatch.setitem(data.DATASETS, "emnist", emnist)
+    emnist = replace(DATASETS["emnist"], defaults={"probes": 5})
+    monkeypatch.setitem(DATASETS, "emnist", emnist)
     monkeypatch.setattr(keys, "get_default_settings", keys.get_default_settings.__wrapped__)
     assert results.load_results(Path("runs")) == index
     assert not create_run("emnist", "P2S1", "cda", 0, Path("runs")).find_result(index)

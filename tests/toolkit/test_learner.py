@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_pseudo_labels import make_domains, make_rotation_sampler
 
+from cda_toolkit.export.portable import remove_device_bindings
 from cda_toolkit.learner import (
     ClassTarget,
     Rows,
@@ -20,7 +21,6 @@ from cda_toolkit.learner import (
 from cda_toolkit.learner.layout import build_grid, select_late_rows
 from cda_toolkit.learner.learner import fit_stacking_weights
 from cda_toolkit.learner.residual import draw_frequencies, fit_residual_model
-from harness.run.portable import remove_device_bindings
 
 ROW_COUNT = 2000
 TIME = torch.arange(ROW_COUNT).double() / ROW_COUNT

@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from readers import vectors
 from sklearn.linear_model import Ridge
 from sklearn.tree import ExtraTreeRegressor
 
+from cda_toolkit import scaling
+from cda_toolkit.dataset import Columns
 from cda_toolkit.learner import (
     ClassTarget,
     NumberTarget,
@@ -259,9 +260,9 @@ def test_boosted_trees_skip_an_empty_column():
 
 def scale_linearly(values):
     raw, all_rows = values[:, None], torch.arange(len(values))
-    schema = vectors.Columns(1, {"x": None})
-    return vectors.fit_column_scaler(
-        raw, schema, all_rows, all_rows, vectors.compute_standard_scores
+    schema = Columns(1, {"x": None})
+    return scaling.fit_column_scaler(
+        raw, schema, all_rows, all_rows, scaling.compute_standard_scores
     )
 
 
