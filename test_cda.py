@@ -1042,7 +1042,7 @@ def test_fit_and_predict_follow_default_dtype_float64(device):
         torch.set_default_dtype(torch.float32)
 
 
-# ---------------------------------------------------------------------------------- data: synthetic files
+# ---------------------------------------------------------------------------------- synthetic files
 
 
 def write_file(path, contents):
@@ -1106,7 +1106,7 @@ def data_dir(tmp_path_factory):
     return str(directory)
 
 
-# ---------------------------------------------------------------------------------- data: splits
+# ---------------------------------------------------------------------------------- splits
 
 
 ELEVATIONS = range(30, 71, 5)
@@ -1292,7 +1292,7 @@ def test_glyphs_are_deterministic_balanced_and_distinct():
     assert len(torch.cat([x, other_seed_x]).unique(dim=0)) == 80
 
 
-# ---------------------------------------------------------------------------------- data: batches
+# ---------------------------------------------------------------------------------- batches
 
 
 def take_batches(step_count, sample_count, batch_size, start_step=0, key="key"):
@@ -1359,7 +1359,7 @@ def test_batches_come_from_their_domains_and_probes_have_no_labels(data_dir):
     assert (s1["y"].tolist(), s2["y"].tolist(), list(t)) == ([0] * 3, [1] * 3, ["x"])
 
 
-# ---------------------------------------------------------------------------------- data: file formats
+# ---------------------------------------------------------------------------------- file formats
 
 
 @pytest.mark.parametrize(
@@ -1465,7 +1465,7 @@ def test_emnist_origin_depends_on_checksums(monkeypatch):
     assert load_origin() == "unverified"
 
 
-# ---------------------------------------------------------------------------------- data: downloads
+# ---------------------------------------------------------------------------------- downloads
 
 
 @pytest.fixture

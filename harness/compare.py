@@ -37,13 +37,12 @@ def format_difference(differences: Sequence[float]) -> list[str]:
 
 def build_table(grid: Grid, sweep: Sweep) -> Rows:
     """Return a row for each task and method. A run that failed or scored nothing is excluded."""
-    index = sweep.load_results()
     experiments: dict[tuple[str, str], ResultsBySeed] = {}  # by task and method name
     for (dataset, split, method_name, seed), run in grid.items():
         if dataset in sweep.fingerprints:
             task = f"{dataset} {split}" if run.settings.has_split else dataset
             results = experiments.setdefault((task, method_name), {})
-            if (result := sweep.find_result(run, index)) and result["accuracy"] is not None:
+            if (result := sweep.find_result(run)) and result["accuracy"] is not None:
                 results[seed] = result
 
     rows = [["data", "method", "accuracy", f"difference from {BASELINE}", "95% interval"]]

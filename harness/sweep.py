@@ -8,7 +8,8 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,12 @@ from cda_toolkit.messages import Option, format_message
 
 from . import cli, data, registry, tables
 from .arguments import COMMAND_FLAGS, Parser, parse_overrides
-from .datasets import DATASETS
+from .datasets import DATASETS, load_dataset
 from .experiments import local, results, slurm
-from .experiments.jobs import LOG_NAME
 from .experiments.keys import MAIN_SPLIT, TITLES, get_method
-from .experiments.runs import Run, assign_directories, create_run, prepare_data
+from .experiments.runs import LOG_NAME, Run, create_run
+from .images.backbones import Backbone
+from .run import directories, pipeline
 
 SINGLE_RUN_FLAGS = "dataset", "split", "method", "seed", "paper", "baseline", *COMMAND_FLAGS
 
@@ -31,15 +33,7 @@ Grid = dict[tuple[str, str, str, int], Run]  # by data set, split, method name a
 
 
 class Sweep:
-    """Finds which of `runs` have no result yet, and executes them.
-
-    Args:
-        options: the values of the arguments of `create_parser`.
-
-    Attributes:
-        fingerprints: `Task.dataset_fingerprint` by data set. One that failed to load is absent.
-        problems: the failed runs and skipped data sets, which `check_completion` reports.
-    """
+    """Finds which of `runs` have no result, and executes them with `create_parser`'s `options`."""
 
     def __init__(self, runs: Iterable[Run], options: Namespace) -> None:
         if options.jobs is not None and options.jobs < 1:
@@ -49,36 +43,70 @@ class Sweep:
                 raise NotADirectoryError(f"--reuse must be a directory of results; got {directory}")
         self.options = options
         self.report_directory = options.out / "report"
-        self.fingerprints: dict[str, str | None] = {}
-        self.problems: list[str] = []
+        self.fingerprints: dict[str, str | None] = {}  # of each data set that loaded
+        self.problems: list[str] = []  # the failed runs and the skipped data sets
 
-        index = self.load_results()
+        self.load_results()
         runs = {run.directory: run for run in runs}.values()
         for dataset in dict.fromkeys(run.settings.dataset for run in runs):
-            self.load_dataset(dataset, [r for r in runs if r.settings.dataset == dataset], index)
+            try:
+                dataset_runs = [run for run in runs if run.settings.dataset == dataset]
+                self.fingerprints[dataset] = self.prepare_dataset(dataset, dataset_runs)
+            except (OSError, ValueError) as error:
+                print(f"Skipping {dataset}: {format_message(error)}", file=sys.stderr)
+                self.problems.append(f"{dataset} was skipped")
         runs = [run for run in runs if run.settings.dataset in self.fingerprints]
-        remaining_runs = [run for run in runs if not self.find_result(run, index)]
+        remaining_runs = [run for run in runs if not self.find_result(run)]
         print(f"{len(remaining_runs)} of {len(runs)} runs remain.", flush=True)
-        self.remaining_runs = assign_directories(remaining_runs, options.reuse)
+        self.remaining_runs = self.assign_directories(remaining_runs)
 
-    def load_results(self) -> results.ResultIndex:
-        return results.load_results(*self.options.reuse, current_only=self.options.out)
+    def load_results(self) -> None:
+        self.index = results.load_results(*self.options.reuse, current_only=self.options.out)
 
-    def find_result(self, run: Run, index: results.ResultIndex) -> results.Record | None:
-        return run.find_result(index, self.fingerprints[run.settings.dataset])
+    def find_result(self, run: Run) -> results.Record | None:
+        return run.find_result(self.index, self.fingerprints.get(run.settings.dataset))
 
-    def load_dataset(self, dataset: str, runs: Sequence[Run], index: results.ResultIndex) -> None:
-        """Add `dataset` to `fingerprints`. A dry run reads it only to identify a stored result."""
-        needs_fingerprint = any(key.dataset == dataset and key.dataset_fingerprint for key in index)
+    def prepare_dataset(self, dataset: str, runs: Sequence[Run]) -> str | None:
+        """Download and check `dataset` and its backbone, and return its `dataset_fingerprint`.
+
+        A dry run reads it only to identify a stored result. Only a local sweep fills a frozen
+        backbone's cache, which needs the runs' device.
+        """
+        needs_fingerprint = any(k.dataset == dataset and k.dataset_fingerprint for k in self.index)
         if self.options.dry_run and not needs_fingerprint:
-            self.fingerprints[dataset] = None
-            return
-        caches_features = self.options.slurm is None and not self.options.dry_run
-        try:
-            self.fingerprints[dataset] = prepare_data(runs, index, caches_features)
-        except (OSError, ValueError) as error:
-            print(f"Skipping {dataset}: {format_message(error)}", file=sys.stderr)
-            self.problems.append(f"{dataset} was skipped")
+            return None
+        run = next(filter(self.find_result, runs), runs[0])
+        settings, task = run.settings, load_dataset(run.settings)
+        if (result := self.find_result(run)) and result["data"]["fingerprint"] != task.fingerprint:
+            raise ValueError(
+                "its finished runs were made from other files (fingerprint "
+                f"{result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
+            )
+        if settings.has_frozen_backbone and self.options.slurm is None and not self.options.dry_run:
+            pipeline.extract_any_features(task, settings)
+        elif settings.is_pretrained:
+            Backbone(settings.encoder, settings.size, weights=settings.weights)
+        return task.dataset_fingerprint
+
+    def assign_directories(self, runs: Iterable[Run]) -> list[Run]:
+        """Return `runs`, with a new directory for each whose own was trained by other code."""
+        reused = [path.resolve() for path in self.options.reuse]
+        assigned_runs = []
+        moved_count = 0
+        for run in runs:
+            directory = default_directory = directories.find_renamed_directory(run.directory)
+            is_reused = any(map(directory.resolve().is_relative_to, reused))
+            with suppress(ValueError):  # a damaged checkpoint fails its own job, and no other
+                directory = directories.select_directory(directory, run.settings, not is_reused)
+            moved_count += directory != default_directory
+            assigned_runs.append(replace(run, directory=directory))
+        if moved_count:
+            print(
+                f"note: other code trained {moved_count} of the stored runs, which stay as they "
+                "are; --reuse DIR accepts the finished ones in DIR",
+                file=sys.stderr,
+            )
+        return assigned_runs
 
     def execute_runs(self) -> None:
         """Execute `remaining_runs` locally or on Slurm, and print each outcome."""
@@ -87,12 +115,10 @@ class Sweep:
             return
         if options.slurm is None:
             is_large = any(run.settings.trains_backbone for run in runs)
-            gigabytes_per_job = 5 if is_large else 1.5
-            devices = local.assign_devices(runs[0].settings.device, options.jobs, gigabytes_per_job)
+            devices = local.assign_devices(runs[0].settings.device, options.jobs, is_large)
             outcomes, concurrency = local.run_jobs(runs, devices), len(devices)
         else:
-            slurm_options = slurm.parse_options(options.slurm)
-            outcomes, concurrency = slurm.run_jobs(runs, options.out / "slurm", slurm_options), 1
+            outcomes, concurrency = slurm.run_jobs(runs, options.out / "slurm", options.slurm), 1
 
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # stop the runs, as Ctrl-C does
             signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -109,12 +135,13 @@ class Sweep:
                 print(f"[{progress}] {job.directory}: {status}", flush=True)
         if failure_count:
             self.problems.insert(0, f"{failure_count} failed, and each has a {LOG_NAME}")
+        self.load_results()
 
     def write_tables(self, datasets: Sequence[str]) -> list[results.ResultSet]:
         """Write the tables of those `datasets` that have results, and return their result sets."""
-        directories = [self.options.out, *self.options.reuse]
-        result_sets = results.build_result_sets(self.load_results(), datasets, directories)
-        tables.write_report(result_sets, directories, self.report_directory)
+        paths = [self.options.out, *self.options.reuse]
+        result_sets = results.build_result_sets(self.index, datasets, paths)
+        tables.write_report(result_sets, paths, self.report_directory)
         if result_sets:
             print(f"The report is in {self.report_directory}")
         return result_sets

@@ -5,19 +5,22 @@ seconds, so set OMP_NUM_THREADS=1.
 """
 
 import io
-import json
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
-from sklearn import compose, impute, linear_model, pipeline, preprocessing
+from sklearn import compose, impute, preprocessing
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.pipeline import make_pipeline
 
 from cda_toolkit import provenance, storage
 from cda_toolkit.dataset import encode_unknown_classes
@@ -30,18 +33,14 @@ from . import cli
 from .arguments import Parser
 from .experiments import suite
 from .experiments.results import Record
-from .experiments.suite import FILE_NAME, LIGHTGBM, LOGISTIC, PROTOCOLS, RECENCY_BASELINE
+from .experiments.suite import FILE_NAME, LOGISTIC, PROTOCOLS, RECENCY_BASELINE
 from .predict import Classifier
 from .registry import discover_methods
 
 MAX_BASELINE_CATEGORIES = 250
+RIDGE_PENALTIES = np.logspace(-6, 4, 21)
 
-
-def list_tables(directory: Path) -> list[Path]:
-    paths = sorted(directory.glob("*.parquet"))
-    if not paths:
-        raise FileNotFoundError(f"{directory} has no .parquet files")
-    return paths
+Scores = Iterator[tuple[str, int, int, Record]]  # the method, its late labels' count, and the seed
 
 
 def split_table(table: pd.DataFrame, protocol: str) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -98,33 +97,35 @@ def encode_features(train: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFra
     return x.astype(dtypes), test[list(x)].astype(dtypes)
 
 
-def create_linear_encoder(x: pd.DataFrame) -> Any:
-    """Return a transformer that one-hot encodes, imputes and standardises the features `x`."""
+def score_baseline(
+    method: str,
+    train: pd.DataFrame,
+    test: pd.DataFrame,
+    weights: Any = None,
+    **extra_features: pd.Series,
+) -> Record:
+    """Fit a baseline to the labelled rows `train`, with its default settings, and score it.
+
+    Ridge regression takes the penalty of the lowest leave-one-out error.
+    """
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    x, test_x = (part.assign(**extra_features) for part in encode_features(train, test))
     imputer = impute.SimpleImputer(strategy="median", add_indicator=True)
-    return compose.make_column_transformer(
+    encoder = compose.make_column_transformer(
         (preprocessing.OneHotEncoder(handle_unknown="ignore"), list(x.select_dtypes("category"))),
-        remainder=pipeline.make_pipeline(imputer, preprocessing.StandardScaler()),
+        remainder=make_pipeline(imputer, preprocessing.StandardScaler()),
     )
-
-
-def score_baselines(train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Record]:
-    """Yield the scores of the baselines, with their default settings, on all labelled rows."""
-    from lightgbm import LGBMClassifier
-
-    is_fully_labelled = train.label.notna().all()
-    train = train.dropna(subset="label")
-    x, test_x = encode_features(train, test)
-    trees = LGBMClassifier(verbose=-1, n_jobs=1)
-    logistic = linear_model.LogisticRegression(max_iter=200)
-    linear = pipeline.make_pipeline(create_linear_encoder(x), logistic)
-    baselines: list[tuple[str, Any, Record]] = [(LIGHTGBM, trees, {}), (LOGISTIC, linear, {})]
-    if is_fully_labelled:  # the strongest weights that our own learner can give
-        weights = MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
-        baselines.append((RECENCY_BASELINE, trees, {"sample_weight": weights / weights.mean()}))
-    for name, model, fit_options in baselines:
-        start_time = time.process_time()
-        model.fit(x, train.label, **fit_options)
-        yield {"method": name, "seed": 0, **score_model(model, test_x, test.label, start_time)}
+    start_time = time.process_time()
+    if method == LOGISTIC:
+        model = make_pipeline(encoder, LogisticRegression(max_iter=200)).fit(x, train.label)
+    elif method == suite.RIDGE:
+        model = make_pipeline(encoder.set_params(sparse_threshold=0), RidgeCV(RIDGE_PENALTIES))
+        model.fit(x, train.label, ridgecv__sample_weight=weights)
+    else:
+        model_type = LGBMRegressor if train.label.dtype == float else LGBMClassifier
+        model = model_type(verbose=-1, n_jobs=1).fit(x, train.label, sample_weight=weights)
+    return score_model(model, test_x, test.label, start_time)
 
 
 def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int) -> Record:
@@ -133,53 +134,60 @@ def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int
     with tempfile.TemporaryDirectory() as directory, redirect_stdout(log), redirect_stderr(log):
         table_path, run_directory = Path(directory, "train.parquet"), Path(directory, "run")
         train.to_parquet(table_path, index=False)
-        record: Record = {"method": method, "seed": seed}
-        flags = {"table": str(table_path), "label": "label", "attribute": "attribute", **record}
+        flags = {"table": str(table_path), "label": "label", "attribute": "attribute", "seed": seed}
         start_time = time.process_time()
-        cli.run_command(flags | {"device": "cpu", "out": str(run_directory)})
-        record["seconds"] = round(time.process_time() - start_time, 2)
+        cli.run_command(flags | {"method": method, "device": "cpu", "out": str(run_directory)})
+        record = {"seconds": round(time.process_time() - start_time, 2)}
         predictions = Classifier(run_directory, "cpu").predict(test, probabilities=True)
         probabilities = pd.DataFrame([prediction["probabilities"] for prediction in predictions])
         decision = storage.load_result(run_directory / storage.RESULT).get("curve")
     return record | compute_scores(probabilities, test.label) | {"decision": decision}
 
 
-def create_parser(description: str | None, protocols: Sequence[str]) -> Parser:
-    """Return a parser of the arguments that this command shares with `harness.label_suite`."""
-    parser = Parser(description=description)
+def score_table(table: pd.DataFrame, protocol: str, options: Namespace) -> Scores:
+    train, test = split_table(table.astype({"label": str}), protocol)
+    for method in suite.BASELINES:
+        yield method, 0, 0, score_baseline(method, train.dropna(subset="label"), test)
+    if train.label.notna().all():  # the strongest weights that our own learner can give
+        weights = MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
+        record = score_baseline(RECENCY_BASELINE, train, test, weights / weights.mean())
+        yield RECENCY_BASELINE, 0, 0, record
+    for method, seed in product(options.methods, options.seeds):
+        yield method, 0, seed, score_method(train, test, method, seed)
+
+
+def run_suite(
+    parser: Parser,
+    argv: Sequence[str] | None,
+    protocols: Sequence[str],
+    score: Callable[[pd.DataFrame, str, Namespace], Scores],
+) -> None:
+    """Run a suite's command: `score` each table under each protocol, and store every record."""
     parser.add_argument("directory", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs"), help=f"receives {FILE_NAME}")
     parser.add_argument("--protocols", nargs="+", choices=protocols, default=list(protocols))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
-    return parser
-
-
-def store_scores(directory: Path, path: Path, protocol: str, scores: Iterable[Record]) -> None:
-    """Print the `scores` of the table at `path`, and add them to the results in `directory`."""
-    commit = provenance.describe_revision()["commit"]
+    options = parser.parse_args(argv)
+    if not (paths := sorted(options.directory.glob("*.parquet"))):
+        raise FileNotFoundError(f"{options.directory} has no .parquet files")
     hardware = provenance.get_hardware_name(torch.device("cpu"))
-    records = {suite.get_record_key(record): record for record in suite.load_records([directory])}
-    for score in scores:
-        record = {"table": path.stem, "protocol": protocol, "label_count": 0, **score}
-        key = suite.get_record_key(record)
-        records[key] = record | {"commit": commit, "hardware": hardware}
-        print(*key, record.get("accuracy", record.get("rmse")), flush=True)
-    lines = [json.dumps(records[key]) + "\n" for key in sorted(records)]
-    storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
+    origin = {"commit": provenance.describe_revision()["commit"], "hardware": hardware}
+    with warnings.catch_warnings(action="ignore"):
+        for protocol, path in product(options.protocols, paths):
+            for method, label_count, seed, scores in score(
+                pd.read_parquet(path), protocol, options
+            ):
+                key = path.stem, protocol, method, label_count, seed
+                record = dict(zip(suite.KEY_NAMES, key, strict=True)) | scores | origin
+                suite.store_record(options.out, record)
+                print(*key, scores.get("accuracy", scores.get("rmse")), flush=True)
 
 
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = create_parser(__doc__, PROTOCOLS)
+    parser = Parser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=discover_methods(), default=[LEARNER])
-    options = parser.parse_args(argv)
-    with warnings.catch_warnings(action="ignore"):
-        for protocol, path in product(options.protocols, list_tables(options.directory)):
-            train, test = split_table(pd.read_parquet(path).astype({"label": str}), protocol)
-            scores = list(score_baselines(train, test))
-            for method, seed in product(options.methods, options.seeds):
-                scores.append(score_method(train, test, method, seed))
-            store_scores(options.out, path, protocol, scores)
+    run_suite(parser, argv, PROTOCOLS, score_table)
 
 
 if __name__ == "__main__":

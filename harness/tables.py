@@ -13,7 +13,7 @@ from cda_toolkit.report import ORIGINS, format_percent
 from . import cli, data
 from .arguments import Parser
 from .datasets import DATASETS
-from .experiments import claims, keys, markup, plan, results, suite
+from .experiments import claims, keys, markup, results, suite
 from .experiments.keys import MAIN_SPLIT, TITLES
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
@@ -80,7 +80,7 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
     notes = f"Accuracy (%) of the last checkpoint {scored_on}: {CELL_LEGEND}."
     if uses_splits(dataset, result_set.shared_changes):
         notes += " A method that reads no probes has one run for S1 to S4."
-        tables = {title: build_split_table(result_set, title) for title in plan.TABLES}
+        tables = {title: build_split_table(result_set, title) for title in keys.TABLES}
     else:
         tables = {"Methods": [["", "accuracy"]]}
         for name in dict.fromkeys([*keys.MAIN_METHODS, *TITLES]):
@@ -108,15 +108,15 @@ def uses_splits(dataset: str, changes: keys.SettingValues) -> bool:
 
 
 def build_split_table(result_set: ResultSet, title: str) -> Rows:
-    """Return a table of `plan.TABLES`: a row for each method, and a column for each split.
+    """Return a table of `keys.TABLES`: a row for each method, and a column for each split.
 
     An unplanned split is shown if a method ran on it, other than the two that
     several tables share. A row has a mean only if it has every split shown.
     """
-    method_names, planned_splits = plan.TABLES[title]
+    method_names, planned_splits = keys.TABLES[title]
     if title == "Methods":  # it also has any unplanned method
         stored_names = {key.method_name for key in result_set.index}
-        method_names = [*method_names, *sorted(stored_names - set(plan.METHOD_NAMES))]
+        method_names = [*method_names, *sorted(stored_names - set(keys.METHOD_NAMES))]
     specific_names = [name for name in method_names if name not in ("cda", "source-only")]
     specific_keys = [result_set.get_key(*cell) for cell in product(data.SPLITS, specific_names)]
     stored_splits = {key.split for key in specific_keys if key in result_set.index}

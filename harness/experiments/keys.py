@@ -4,14 +4,14 @@ A method name is a `--method` value, or one of `PAPER_VARIANTS`.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from cda_toolkit.messages import Option
 
-from .. import registry
-from ..datasets import get_dataset
+from .. import data, registry
+from ..datasets import DATASETS, get_dataset
 from ..settings import Settings, resolve_settings
 
 MAIN_SPLIT = "P2S1"  # every method runs on it, and the figures show it
@@ -21,6 +21,16 @@ PAPER_VARIANTS = {PAPER: registry.PAPER_METHOD, PAPER_BASELINE: registry.BASELIN
 COMPARISON_METHODS = "cida", "bcdm", "atdoc", "mcc", "stablenet"
 ABLATIONS = tuple(f"v{number}" for number in range(1, 8))
 MAIN_METHODS = ("source-only", *COMPARISON_METHODS, PAPER, "cda", "trajectory", "oracle")
+PAPER_DATASETS = [name for name, dataset in DATASETS.items() if dataset.probe_counts]
+TABLES: dict[str, tuple[Sequence[str], Sequence[str]]] = {  # title: (method names, splits)
+    "Methods": (("source-only", *COMPARISON_METHODS, "cda", "trajectory"), data.SPLITS),
+    "Bounds and controls": (
+        (PAPER_BASELINE, PAPER, "paper-tuned", "source-only", "no-reversal", "cda", "oracle"),
+        [MAIN_SPLIT],
+    ),
+    "Ablations": (("cda", *ABLATIONS), ["P1S1", "P2S1", "P3S1", "P4S1"]),
+}
+METHOD_NAMES = list(dict.fromkeys(name for names, _ in TABLES.values() for name in names))
 
 SettingValues = frozenset[tuple[str, Any]]  # (name, value) pairs
 

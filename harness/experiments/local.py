@@ -10,9 +10,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -20,18 +21,18 @@ import torch
 
 import cda
 
-from .jobs import Job, Outcomes, build_module_command
+from ..run.pipeline import read_data
+from ..settings import Settings
+from .runs import Outcomes, Run, build_module_command
 
 JOB_DONE = b"\0done\n"  # a worker's reply; its imports may have printed other lines before it
 
 
-def assign_devices(device: str, job_count: int | None, gigabytes_per_job: float) -> list[str]:
-    """Return one device for each concurrent job.
+def assign_devices(device: str, job_count: int | None, is_large: bool = False) -> list[str]:
+    """Return a device for each of `job_count` concurrent jobs, given the value of `--device`.
 
-    Args:
-        device: the value of `--device`.
-        job_count: the number of concurrent jobs. None means one for each GPU, or one for each core
-            as far as the memory holds `gigabytes_per_job` for each.
+    By default each GPU has one job, or each core as far as the memory allows. A job that `is_large`
+    trains a backbone.
     """
     gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [f"cuda:{index}" for index in range(gpu_count)]
@@ -43,7 +44,7 @@ def assign_devices(device: str, job_count: int | None, gigabytes_per_job: float)
     if selected.type != "cpu":
         return [str(selected)] * (job_count or 1)
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    max_job_count = int(memory_bytes / (gigabytes_per_job * 1e9))
+    max_job_count = int(memory_bytes / (5e9 if is_large else 1.5e9))
     return ["cpu"] * (job_count or max(1, min(torch.get_num_threads(), max_job_count)))
 
 
@@ -59,7 +60,7 @@ class Worker:
         self.device = "cuda" if device.startswith("cuda:") else device  # it sees only one GPU
         self.process: Any = None
 
-    def run_job(self, job: Job) -> str | None:
+    def run_job(self, job: Run) -> str | None:
         """Run `job` to its end, and return the reason for its failure or None."""
         job.directory.mkdir(parents=True, exist_ok=True)
         if not self.process or self.process.poll() is not None:
@@ -84,12 +85,12 @@ class Worker:
                 self.process = None
 
 
-def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Outcomes:
+def run_jobs(jobs: Sequence[Run], devices: Sequence[str]) -> Outcomes:
     """Run `jobs` in one worker for each of `devices`."""
     thread_count = max(1, torch.get_num_threads() // len(devices))
     read_end, write_end = os.pipe()  # every job stops when we close `write_end`, or are killed
 
-    def run_job(job: Job) -> tuple[Job, str | None]:
+    def run_job(job: Run) -> tuple[Run, str | None]:
         worker = idle_workers.pop()
         try:
             return job, worker.run_job(job)
@@ -110,19 +111,12 @@ def run_jobs(jobs: Sequence[Job], devices: Sequence[str]) -> Outcomes:
             yield future.result()
 
 
-def create_cached_reader() -> Callable[[Any], Any]:
-    """Return a `DataReader` that keeps its last result, for the next run with the same data."""
-    from ..run.pipeline import read_data  # imports matplotlib
-
-    cache: dict[str, Any] = {}
-
-    def read_cached_data(settings: Any) -> Any:
-        if settings.data_key not in cache:
-            cache.clear()  # first, so that two data sets are never in memory
-            cache[settings.data_key] = read_data(settings)
-        return cache[settings.data_key]
-
-    return read_cached_data
+def read_cached_data(cache: dict[str, Any], settings: Settings) -> Any:
+    """Like `read_data`, but `cache` keeps the last result, for a next run with the same data."""
+    if settings.data_key not in cache:
+        cache.clear()  # first, so that two data sets are never in memory
+        cache[settings.data_key] = read_data(settings)
+    return cache[settings.data_key]
 
 
 def serve_jobs(parent_pipe: int) -> None:
@@ -132,14 +126,14 @@ def serve_jobs(parent_pipe: int) -> None:
         os.read(parent_pipe, 1)  # returns when the sweep ends, even if it was killed
         os.kill(os.getpid(), signal.SIGTERM)
 
-    read_cached_data = create_cached_reader()
+    reader = partial(read_cached_data, {})
     threading.Thread(target=exit_with_parent, daemon=True).start()
     reply_descriptor = os.dup(1)
     for module, argv, log_path in map(json.loads, sys.stdin):
         with open(log_path, "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        import_module(f"..{module}", __package__).main(argv, read_cached_data)
+        import_module(f"..{module}", __package__).main(argv, reader)
         sys.stdout.flush()
         gc.collect()
         os.write(reply_descriptor, JOB_DONE)

@@ -131,11 +131,8 @@ def compute_mean_accuracy(results: ResultsBySeed) -> float:
 class ResultSet:
     """The scored results of one data set, and its studies.
 
-    Args:
-        index: the results of any data sets.
-        dataset: the `--dataset` value to select.
-        dataset_fingerprint: selects one of several user-supplied data sets.
-        studies: the studies of any data sets, in ascending precedence.
+    It selects them from `index` and from `studies`, which are in ascending precedence.
+    `dataset_fingerprint` selects one of several user-supplied data sets.
 
     Attributes:
         name: the stem of its files in a report.

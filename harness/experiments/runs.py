@@ -1,29 +1,54 @@
-"""The runs of a sweep: their settings, directories and data."""
+"""A run of a sweep: one of the harness's commands, to execute in another process."""
 
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Generator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..datasets import load_dataset
-from ..images.backbones import Backbone
 from ..run import directories
-from ..run.pipeline import extract_any_features
 from ..settings import Settings
 from . import keys
-from .jobs import Job
 from .results import Record, ResultIndex
+
+LOG_NAME = "log.txt"
 
 
 @dataclass(frozen=True)
-class Run(Job):
+class Run:
+    """It runs outside the sweep's process, so that its crash cannot stop another run."""
+
+    module: str  # "cli" or "experiments.studies"
+    arguments: tuple[str, ...]  # without --out
+    directory: Path  # its --out, which also receives its log
     settings: Settings
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.arguments, "--out", str(self.directory)]
+
+    @property
+    def log_path(self) -> Path:
+        return self.directory / LOG_NAME
+
+    def describe_failure(self, exit_status: int) -> str | None:
+        """Return the reason for a non-zero `exit_status`, from the log if possible, or None."""
+        if exit_status == 0:
+            return None
+        if exit_status < 0:
+            return f"killed by signal {-exit_status}"
+        log = self.log_path.read_text("utf-8", "replace") if self.log_path.is_file() else ""
+        lines = log.strip().splitlines()
+        return lines[-1] if lines else f"exit status {exit_status}"
 
     def find_result(self, index: ResultIndex, fingerprint: str | None = None) -> Record | None:
         """Return its result in `index`. `fingerprint` is that of a user-supplied data set."""
         return index.get(keys.get_key(self.settings, fingerprint), {}).get(self.settings.seed)
+
+
+# Each run when it ends, with the reason for its failure or None. Closing it stops the other runs.
+Outcomes = Generator[tuple[Run, str | None], None, None]
 
 
 def create_run(
@@ -48,43 +73,19 @@ def create_run(
     return Run("cli", tuple(arguments), directory, settings)
 
 
-def prepare_data(runs: Sequence[Run], index: ResultIndex, caches_features: bool) -> str | None:
-    """Download one data set and its backbone once for all `runs`, and check them.
+def build_module_command(module: str, thread_count: int, device: str = "") -> list[str]:
+    """Return the argv that runs `harness.MODULE`, on any node that has these files.
 
-    Only `caches_features`, which fills a frozen backbone's cache, needs the runs' device.
-    Returns `Task.dataset_fingerprint`.
+    If `device` is cuda:N, only that GPU is visible to the process, so it opens no other.
     """
-    run = next((run for run in runs if run.find_result(index)), runs[0])
-    settings = run.settings
-    task = load_dataset(settings)
-    if (result := run.find_result(index)) and result["data"]["fingerprint"] != task.fingerprint:
-        raise ValueError(
-            "its finished runs were made from other files (fingerprint "
-            f"{result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
-        )
-    if caches_features and settings.has_frozen_backbone:
-        extract_any_features(task, settings)
-    elif settings.is_pretrained:
-        Backbone(settings.encoder, settings.size, weights=settings.weights)
-    return task.dataset_fingerprint
-
-
-def assign_directories(runs: Iterable[Run], reused_directories: Sequence[Path]) -> list[Run]:
-    """Return `runs`, with a new directory for each whose own was trained by other code."""
-    reused = [path.resolve() for path in reused_directories]
-    assigned_runs = []
-    moved_count = 0
-    for run in runs:
-        directory = default_directory = directories.find_renamed_directory(run.directory)
-        is_reused = any(map(directory.resolve().is_relative_to, reused))
-        with suppress(ValueError):  # a damaged checkpoint fails its own job, and no other
-            directory = directories.select_directory(directory, run.settings, not is_reused)
-        moved_count += directory != default_directory
-        assigned_runs.append(replace(run, directory=directory))
-    if moved_count:
-        print(
-            f"note: other code trained {moved_count} of the stored runs, which stay as they are; "
-            "--reuse DIR accepts the finished ones in DIR",
-            file=sys.stderr,
-        )
-    return assigned_runs
+    root = Path(__file__).parents[str(__package__).count(".") + 1]
+    harness_package = str(__package__).rpartition(".")[0]
+    python_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    environment = [f"OMP_NUM_THREADS={thread_count}", f"PYTHONPATH={python_path}"]
+    if device.startswith("cuda:"):
+        gpu = device.removeprefix("cuda:")
+        if visible_gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            gpu = visible_gpus.split(",")[int(gpu)]
+        environment.append(f"CUDA_VISIBLE_DEVICES={gpu}")
+    # -P: a data.py in the working directory must not be imported in place of ours.
+    return ["env", *environment, sys.executable, "-P", "-m", f"{harness_package}.{module}"]

@@ -6,13 +6,13 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .jobs import Job, Outcomes, build_module_command
+from .runs import Outcomes, Run, build_module_command
 
 DEFAULT_OPTIONS = {"name": "cda", "timeout_min": 240, "cpus_per_task": 1, "mem_gb": 6}
 MAX_ARRAY_SIZE = 1000  # Slurm's default limit
@@ -25,7 +25,7 @@ FINAL_STATES = (  # sacct may append to one, as in "CANCELLED by 1000"
 
 def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     """Parse the NAME=VALUE arguments of `--slurm`. A value is JSON, or else a string."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = dict(DEFAULT_OPTIONS)
     for argument in arguments:
         name, separator, value = argument.partition("=")
         if not separator:
@@ -37,21 +37,16 @@ def parse_options(arguments: Sequence[str]) -> dict[str, Any]:
     return options
 
 
-def run_jobs(jobs: Sequence[Job], log_directory: Path, options: Mapping[str, Any]) -> Outcomes:
-    """Submit `jobs`, and wait for them.
-
-    Args:
-        log_directory: receives submitit's files.
-        options: submitit's, such as slurm_partition, gpus_per_node and cluster.
-    """
+def run_jobs(jobs: Sequence[Run], log_directory: Path, arguments: Sequence[str]) -> Outcomes:
+    """Submit `jobs` with submitit's options, the `arguments` of `--slurm`, and wait for them."""
+    options = parse_options(arguments)
     if not find_spec("submitit"):
         raise RuntimeError("--slurm needs submitit: pip install submitit")
     from submitit.helpers import as_completed
 
-    options = {**DEFAULT_OPTIONS, **options}
     executor = create_executor(log_directory, **options)
     runner = create_runner()
-    pending: dict[Any, Job] = {}  # by submitit's job
+    pending: dict[Any, Run] = {}  # by submitit's job
     try:
         for start in range(0, len(jobs), MAX_ARRAY_SIZE):
             array = jobs[start : start + MAX_ARRAY_SIZE]

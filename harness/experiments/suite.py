@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cda_toolkit import migrations
+from cda_toolkit import migrations, storage
 from cda_toolkit.settings import LEARNER
 
 from .markup import Rows, render_markdown
@@ -37,7 +37,8 @@ METRIC_TITLES = {
     "seconds": "CPU seconds",
 }
 
-get_record_key = itemgetter("table", "protocol", "method", "label_count", "seed")
+KEY_NAMES = "table", "protocol", "method", "label_count", "seed"
+get_record_key = itemgetter(*KEY_NAMES)
 
 
 def load_records(directories: Iterable[Path]) -> list[Record]:
@@ -46,6 +47,13 @@ def load_records(directories: Iterable[Path]) -> list[Record]:
     lines = [line for path in paths for line in path.read_bytes().splitlines()]
     records = map(migrations.migrate_suite_record, map(json.loads, lines))
     return list({get_record_key(record): record for record in records}.values())
+
+
+def store_record(directory: Path, record: Record) -> None:
+    """Add `record` to the results in `directory`, in place of any with the same key."""
+    records = {get_record_key(each): each for each in [*load_records([directory]), record]}
+    lines = [json.dumps(records[key]) + "\n" for key in sorted(records)]
+    storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
 
 
 def format_page(records: list[Record]) -> str:

@@ -6,7 +6,8 @@ from statistics import stdev
 import pytest
 
 import data
-from harness.experiments import claims, keys, plan
+from harness import reproduce
+from harness.experiments import claims, keys
 from harness.experiments.results import ResultSet
 from harness.experiments.runs import create_run
 
@@ -17,7 +18,7 @@ QUEUE_CLAIM = "accuracy rises, then falls, with queue size"
 def evaluate_plan(get_accuracy, studies=None, extra_runs=()):
     """Evaluate every planned run on EMNIST, scored by `get_accuracy(settings, method_name)`."""
     index = {}
-    for run in *plan.iterate_runs(["emnist"], False, Path("runs"), {}), *extra_runs:
+    for run in *reproduce.iterate_runs(["emnist"], False, Path("runs"), {}), *extra_runs:
         settings = run.settings
         key = keys.get_key(settings)
         offset = SEED_OFFSETS[(settings.seed + len(key.method_name)) % 3]

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from functools import partial
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -31,10 +32,9 @@ import data
 from cda_toolkit import storage
 from harness import registry, reproduce, sweep, tables
 from harness.arguments import parse_settings
-from harness.experiments import keys, local, plan, slurm
-from harness.experiments.jobs import LOG_NAME, Job
+from harness.experiments import keys, local, slurm
 from harness.experiments.results import ResultSet
-from harness.experiments.runs import create_run
+from harness.experiments.runs import LOG_NAME, Run, create_run
 from harness.predict import Classifier
 from harness.run import pipeline
 from harness.settings import resolve_settings
@@ -115,7 +115,7 @@ def test_runs_sharing_worker_match_single_runs_and_have_separate_logs(run_sweep,
 def test_killed_worker_fails_only_its_current_job(run_sweep, monkeypatch):
     def make_job(steps, directory):
         arguments = f"{COMMON_FLAGS} --dataset smallnorb --steps {steps}".split()
-        return Job("cli", tuple(arguments), Path(directory))
+        return Run("cli", tuple(arguments), Path(directory), parse_settings(arguments))
 
     Path("sitecustomize.py").write_text("print('the output of an import is no reply', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
@@ -135,8 +135,8 @@ def test_worker_reads_data_again_only_for_other_data_settings(monkeypatch):
         calls.append(settings.seed)
         return settings.seed
 
-    monkeypatch.setattr(pipeline, "read_data", read_seed)
-    read_cached = local.create_cached_reader()
+    monkeypatch.setattr(local, "read_data", read_seed)
+    read_cached = partial(local.read_cached_data, {})
     runs = (0, "cda"), (0, "mcc"), (1, "mcc"), (0, "mcc")
     seeds = [read_cached(resolve_settings(seed=seed, method=method)) for seed, method in runs]
     assert seeds == [0, 0, 1, 0] and calls == [0, 1, 0]
@@ -205,10 +205,13 @@ def test_first_time_estimate_counts_concurrent_runs(run_sweep, monkeypatch):
 def test_assign_devices_distributes_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert local.assign_devices("auto", None, 1) == ["cuda:0", "cuda:1"]
-    assert local.assign_devices("cuda", 3, 1) == ["cuda:0", "cuda:1", "cuda:0"]
-    assert local.assign_devices("cuda:1", 2, 1) == ["cuda:1", "cuda:1"]
-    assert local.assign_devices("cpu", None, 1e9) == ["cpu"]
+    assert local.assign_devices("auto", None) == ["cuda:0", "cuda:1"]
+    assert local.assign_devices("cuda", 3) == ["cuda:0", "cuda:1", "cuda:0"]
+    assert local.assign_devices("cuda:1", 2) == ["cuda:1", "cuda:1"]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 4 * 10**6, "SC_PAGE_SIZE": 1000}.get)
+    assert local.assign_devices("cpu", None) == ["cpu"] * 2
+    assert local.assign_devices("cpu", None, is_large=True) == ["cpu"]
 
 
 @pytest.mark.parametrize(("visible_gpus", "expected"), [(None, "1"), ("4,6", "6")])
@@ -271,10 +274,10 @@ def test_reproduce_counts_runs_and_reports_fgnet_fallback(run_sweep):
 
 def test_plan_fills_exactly_the_table_cells():
     index = {}
-    for run in plan.iterate_runs(["emnist"], False, Path("runs"), {}):
+    for run in reproduce.iterate_runs(["emnist"], False, Path("runs"), {}):
         result = {"accuracy": 1, "config": run.settings.to_dict(), "data": {"fingerprint": ""}}
         index.setdefault(keys.get_key(run.settings), {})[run.settings.seed] = result
-    for title, (_, splits) in plan.TABLES.items():
+    for title, (_, splits) in keys.TABLES.items():
         header, *rows = tables.build_split_table(ResultSet(index, "emnist"), title)
         assert [name for name in header if name in data.SPLITS] == list(splits)
         prefixes = ["1.0 ± 0.0 (3)" if split == "P2S1" else "1.0 " for split in splits]
@@ -283,7 +286,7 @@ def test_plan_fills_exactly_the_table_cells():
 
 
 def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
-    iterate_all_runs = plan.iterate_runs
+    iterate_all_runs = reproduce.iterate_runs
 
     def iterate_few_runs(*arguments):
         for run in iterate_all_runs(*arguments):
@@ -291,7 +294,7 @@ def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
             if (settings.split, settings.seed) == ("P2S1", 0) and settings.method in ("cda", "v6"):
                 yield run
 
-    monkeypatch.setattr(plan, "iterate_runs", iterate_few_runs)
+    monkeypatch.setattr(reproduce, "iterate_runs", iterate_few_runs)
     monkeypatch.setattr(local, "run_jobs", run_jobs_in_process)
     flags = "--datasets smallnorb --steps 2"
     status, output = run_sweep(flags, reproduce.main)
@@ -377,6 +380,6 @@ def test_slurm_job_is_awaited_until_its_state_is_final(monkeypatch, state):
     monkeypatch.setattr(submitit.AutoExecutor, "map_array", submit_jobs)
     monkeypatch.setattr(subprocess, "check_output", run_sacct)
     monkeypatch.setattr(time, "sleep", lambda _: submitit.SlurmJob.watcher.update())
-    job = Job("cli", (), Path("run"))
-    [(_, failure)] = slurm.run_jobs([job], Path("slurm"), {"cluster": "local"})
+    job = Run("cli", (), Path("run"), resolve_settings())
+    [(_, failure)] = slurm.run_jobs([job], Path("slurm"), ["cluster=local"])
     assert failure == "Slurm's state is CANCELLED by 7"

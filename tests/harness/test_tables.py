@@ -10,9 +10,9 @@ import pytest
 import torch
 from support import REPOSITORY, write_file
 
-from harness import registry, tables
+from harness import registry, reproduce, tables
 from harness.datasets import DATASETS
-from harness.experiments import keys, plan, results, studies, suite
+from harness.experiments import keys, results, studies, suite
 from harness.experiments.results import NOT_RUN, ResultSet
 from harness.experiments.runs import create_run
 from harness.settings import resolve_settings
@@ -136,7 +136,7 @@ def test_docs_report_matches_committed_results():
 
 @pytest.mark.parametrize("dataset", ["smallnorb", "emnist", "fgnet"])
 def test_committed_results_cover_plan_and_record_revision(committed_results, dataset):
-    for run in plan.iterate_runs([dataset], False, Path("runs"), {"baseline": False}):
+    for run in reproduce.iterate_runs([dataset], False, Path("runs"), {"baseline": False}):
         result = run.find_result(committed_results)
         assert result and result["revision"]["source"], run.directory
     assert NOT_RUN not in (REPOSITORY / f"docs/report/{dataset}.md").read_text("utf-8")
