@@ -23,7 +23,7 @@ from cda_toolkit.provenance import get_hardware_name
 
 from . import cli
 from .arguments import Parser
-from .benchmarks import Benchmark, Jobs, commands, estimators, steps
+from .benchmarks import Benchmark, Jobs, interfaces, steps
 from .benchmarks.steps import AUTHORS_SIZES, Sizes, prepare_step
 
 WARM_UP_ROUNDS = 2
@@ -42,25 +42,25 @@ CASES: Cases = {
     "cda, default sizes": partial(prepare_step, Sizes()),
     "cda, authors' sizes": partial(prepare_step, AUTHORS_SIZES),
     **create_cases("cda.fit, N rows", steps.prepare_fit, *ROW_COUNTS),
-    "command, --help": lambda _: commands.prepare_command("--help"),
-    "command, --predict on one image": commands.prepare_image_command,
-    "command, --predict on one row": commands.prepare_row_command,
-    **create_cases("predict, N JPEGs", commands.prepare_image_prediction, 100, 3000),
-    **create_cases("predict, N rows", commands.prepare_row_prediction, *ROW_COUNTS),
-    **create_cases("frozen ResNet-18, N JPEGs", commands.prepare_feature_extraction, 40, 400),
-    **create_cases("trajectory, a table of N rows", commands.prepare_table_run, 3000, 300_000),
-    **create_cases("regressor, fit, N rows", estimators.prepare_regressor_fit, 10_000, 1_000_000),
-    **create_cases("regressor, predict, N rows", estimators.prepare_regression, *ROW_COUNTS),
-    **create_cases("walk-forward, N rows", estimators.prepare_walk_forward, 1000, 100_000),
-    **create_cases("evaluate against, N rows", estimators.prepare_comparison, *ROW_COUNTS),
+    "command, --help": lambda _: interfaces.prepare_command("--help"),
+    "command, --predict on one image": interfaces.prepare_image_command,
+    "command, --predict on one row": interfaces.prepare_row_command,
+    **create_cases("predict, N JPEGs", interfaces.prepare_image_prediction, 100, 3000),
+    **create_cases("predict, N rows", interfaces.prepare_row_prediction, *ROW_COUNTS),
+    **create_cases("frozen ResNet-18, N JPEGs", interfaces.prepare_feature_extraction, 40, 400),
+    **create_cases("trajectory, a table of N rows", interfaces.prepare_table_run, 3000, 300_000),
+    **create_cases("regressor, fit, N rows", interfaces.prepare_regressor_fit, 10_000, 1_000_000),
+    **create_cases("regressor, predict, N rows", interfaces.prepare_regression, *ROW_COUNTS),
+    **create_cases("walk-forward, N rows", interfaces.prepare_walk_forward, 1000, 100_000),
+    **create_cases("evaluate against, N rows", interfaces.prepare_comparison, *ROW_COUNTS),
 }
-for class_count in 2, estimators.CLASS_COUNT:
-    prepare = partial(estimators.prepare_probabilities, class_count=class_count)
+for class_count in 2, interfaces.CLASS_COUNT:
+    prepare = partial(interfaces.prepare_probabilities, class_count=class_count)
     CASES |= create_cases(f"predict_proba, N rows of {class_count} classes", prepare, *ROW_COUNTS)
 if all(map(find_spec, ONNX_PACKAGES)):
-    CASES["ONNX, loading in a new process"] = estimators.prepare_onnx_loading
-    CASES["ONNX, one row"] = partial(estimators.prepare_onnx_prediction, 1)
-    CASES["ONNX, 1,000,000 rows"] = partial(estimators.prepare_onnx_prediction, 1_000_000)
+    CASES["ONNX, loading in a new process"] = interfaces.prepare_onnx_loading
+    CASES["ONNX, one row"] = partial(interfaces.prepare_onnx_prediction, 1)
+    CASES["ONNX, 1,000,000 rows"] = partial(interfaces.prepare_onnx_prediction, 1_000_000)
 
 GPU_CASES: Cases = {}
 for title, sizes in ("a default step", Sizes()), ("a step at the authors' sizes", AUTHORS_SIZES):

@@ -26,7 +26,7 @@ from cda_toolkit import provenance, storage
 from cda_toolkit.dataset import encode_unknown_classes
 from cda_toolkit.evaluation import metrics
 from cda_toolkit.evaluation.intervals import compute_rmse
-from cda_toolkit.learner.recency import MAX_WEIGHT_RATIO
+from cda_toolkit.learner.layout import MAX_WEIGHT_RATIO
 from cda_toolkit.settings import LEARNER
 
 from . import cli
@@ -177,10 +177,11 @@ def run_suite(
             for method, label_count, seed, scores in score(
                 pd.read_parquet(path), protocol, options
             ):
-                key = path.stem, protocol, method, label_count, seed
-                record = dict(zip(suite.KEY_NAMES, key, strict=True)) | scores | origin
+                key = {"table": path.stem, "protocol": protocol, "label_count": label_count}
+                record = key | {"method": method, "seed": seed} | scores | origin
                 suite.store_record(options.out, record)
-                print(*key, scores.get("accuracy", scores.get("rmse")), flush=True)
+                value = scores.get("accuracy", scores.get("rmse"))
+                print(*suite.get_record_key(record), value, flush=True)
 
 
 @cli.exit_on_error()

@@ -2,7 +2,7 @@
 
 from .base import Rows, select_state
 from .classification import ClassTarget, compute_uncertainty, fit_temperature
-from .learner import Target, fit_predictor, restore_predictor
+from .learner import fit_predictor, restore_predictor
 from .predictor import Predictor
 from .regression import NumberTarget
 from .selection import select_rows
@@ -12,7 +12,6 @@ __all__ = [
     "NumberTarget",
     "Predictor",
     "Rows",
-    "Target",
     "compute_uncertainty",
     "fit_predictor",
     "fit_temperature",

@@ -65,3 +65,9 @@ def select_state(state: State, name: str) -> dict[str, Tensor]:
 def shuffle_indices(count: int, seed: int) -> Tensor:
     """Return a random permutation of range(count), without using the global random state."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def compute_group_ranks(groups: Tensor) -> Tensor:
+    """Return, for each element, how many earlier elements have the same value.   (N,) -> (N,)"""
+    values, order = groups.sort(stable=True)
+    return (torch.arange(len(groups)) - torch.searchsorted(values, values))[order.argsort()]

@@ -14,13 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Rows
+from .base import Rows, shuffle_indices
 from .ensemble import Ensemble, fit_ensemble
-from .layout import Layout
+from .layout import Layout, fit_recency_weights
 from .linear import MIN_PROBABILITY, LinearModel, compress_if_sparse, fit_linear_model
 from .predictor import Predictor
 from .pseudo_labels import GateEvidence, generate_pseudo_labels
-from .recency import fit_recency_weights, preserve_class_proportions
 from .rescaling import fit_rescaler
 from .self_training import Student, fit_student
 from .trees import ExtraTrees, fit_extra_trees
@@ -118,14 +117,27 @@ class ClassTarget:
         )
         weights = preserve_class_proportions(weights, source.y, attribute, seed)
         weights = source.normalize_weights(weights)
-        predictor = fit_supervised_candidates(source, self.class_count, weights, layout)
+
+        x, y, class_count, periods = source.x, source.y, self.class_count, layout.periods
+        teacher = fit_ensemble(x, y, class_count, weights, seed)
+        extra_trees, importances = fit_extra_trees(x, y, class_count, weights, TREE_COUNT, seed)
+        sums = x.new_zeros(int(periods.max()) + 1, x.shape[1]).index_add_(0, periods, layout.rows.x)
+        period_means = sums / periods.bincount()[:, None]  # of labelled and unlabelled rows
+        centred = x - period_means[periods[layout.is_fitted]]
+        state = {"period_means": period_means, "importances": importances}
+        predictor = ClassPredictor({**layout.grid, **state, "temperature": torch.ones(())})
+        predictor.candidates["teacher"] = teacher
+        predictor.candidates["linear"] = LinearModel(teacher.state_dict())
+        predictor.candidates["centred_linear"] = fit_linear_model(centred, y, class_count, weights)
+        predictor.candidates["extra_trees"] = extra_trees
+
         evidence = add_self_training(predictor, layout)
         if evidence.has_label_shift:
-            rescaler = fit_rescaler(source.x, layout.rows.x)
-            teacher = fit_ensemble(rescaler(source.x), source.y, self.class_count, weights, seed)
+            rescaler = fit_rescaler(x, layout.rows.x)
+            teacher = fit_ensemble(rescaler(x), y, class_count, weights, seed)
             teacher.rescaler = rescaler
             predictor.candidates["teacher"] = teacher
-        shares = compute_prior_weights(self.class_count, evidence)
+        shares = compute_prior_weights(class_count, evidence)
         prior = torch.tensor([shares.get(name, 0.0) for name in predictor.candidates])
         predictor.register_buffer("candidate_weights", prior)
         if held_out is not None:
@@ -140,23 +152,15 @@ class ClassTarget:
         return fit_ensemble(inputs, rows.y, self.class_count, weights, seed)
 
 
-def fit_supervised_candidates(
-    source: Rows, class_count: int, weights: Tensor, layout: Layout
-) -> Predictor:
-    """Return a predictor with the candidates that these labelled rows give, unweighted."""
-    x, y, seed = source.x, source.y, layout.seed
-    teacher = fit_ensemble(x, y, class_count, weights, seed)
-    extra_trees, importances = fit_extra_trees(x, y, class_count, weights, TREE_COUNT, seed)
-    period_means = layout.compute_period_means()
-    centred = x - period_means[layout.periods[layout.is_fitted]]
-
-    state = {"period_means": period_means, "importances": importances}
-    predictor = ClassPredictor({**layout.grid, **state, "temperature": torch.ones(())})
-    predictor.candidates["teacher"] = teacher
-    predictor.candidates["linear"] = LinearModel(teacher.state_dict())
-    predictor.candidates["centred_linear"] = fit_linear_model(centred, y, class_count, weights)
-    predictor.candidates["extra_trees"] = extra_trees
-    return predictor
+def preserve_class_proportions(weights: Tensor, y: Tensor, attribute: Tensor, seed: int) -> Tensor:
+    """Where rows are grouped by class, their order says nothing about future class proportions."""
+    order = shuffle_indices(len(y), seed)
+    sorted_y = y[order[attribute[order].argsort(stable=True)]]
+    chance = (y.bincount() / len(y)).square().sum()
+    agreement = (sorted_y[1:] == sorted_y[:-1]).float().mean()
+    kappa = ((agreement - chance) / (1 - chance)).clamp(0, 1)  # Cohen's, between adjacent labels
+    class_means = y.bincount(weights) / y.bincount().clamp(min=1)
+    return weights / class_means[y] ** float(kappa**6)  # the exponent is small unless runs are long
 
 
 def compute_brier_scores(fitted: Rows, weights: Tensor, held_out: Rows) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import State, select_state, shuffle_indices
+from .base import State, compute_group_ranks, select_state, shuffle_indices
 from .linear import (
     LinearModel,
     compress_if_sparse,
@@ -19,7 +19,6 @@ from .linear import (
     to_probabilities,
 )
 from .rescaling import Rescaler
-from .steps import compute_group_ranks
 from .trees import (
     BoostedTrees,
     convert_trees,
@@ -56,14 +55,9 @@ class Ensemble(LinearModel):
 def fit_ensemble(
     x: Tensor, y: Tensor, class_count: int, weights: Tensor | None = None, seed: int = 0
 ) -> Ensemble:
-    """Return the teacher, fitted on the labelled rows.
+    """Return the teacher, fitted on the labelled rows of x (N, D), in float32 on the CPU.
 
-    Args:
-        x: float32 (N, D) on the CPU.
-        y: (N,), each row's class, or -1 if it is unlabelled.
-        class_count: K, which includes the classes that have no labelled row.
-        weights: (N,), with a mean of about 1 over the labelled rows. None weights them equally.
-        seed: seeds the folds and the trees.
+    `class_count` includes the classes with no row. `weights` (N,) have a mean of about 1.
     """
     if weights is None:
         weights = torch.ones(len(y))

@@ -1,18 +1,26 @@
-"""Where the rows lie along the attribute: cells, periods, the source, and the late labels.
+"""Where the rows lie along the attribute: cells, periods, the source, late labels and recency.
 
-Shapes: N counts rows and D columns.
+Shapes: N and M count rows, and D columns.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .base import Rows, State, shuffle_indices
 from .predictor import find_cells
-from .steps import rank_domains
+from .pseudo_labels import rank_domains
 
 MAX_CELL_COUNT = 256
 MIN_PERIOD_ROWS = 30
 MAX_LATE_ROWS = 400  # the residual model's cost is cubic in them
+MAX_WEIGHT_RATIO = 64  # between the labelled rows nearest to the target and the furthest
+GRID_SIZE = 129  # quantiles are rounded to this many levels
+MAX_VALIDATION_ROWS = 4000
+
+# (fitted rows, their weights, held-out rows) -> a linear model's loss in each held-out row
+LossFunction = Callable[[Rows, Tensor, Rows], Tensor]
 
 
 class Layout:
@@ -41,17 +49,6 @@ class Layout:
         for mask in self.is_labelled, self.is_source, self.is_fitted:
             mask[indices] = False
         self.late_rows = self.late_rows[self.is_labelled[self.late_rows]]
-
-    def sort_rows(self, mask: Tensor) -> Tensor:
-        """Return the indices of the rows in `mask` in attribute order, with ties shuffled."""
-        order = shuffle_indices(len(mask), self.seed)
-        order = order[mask[order]]
-        return order[self.attribute[order].argsort(stable=True)]
-
-    def compute_period_means(self) -> Tensor:
-        """Return each period's mean input, over labelled and unlabelled rows.   -> (periods, D)"""
-        sums = self.rows.x.new_zeros(int(self.periods.max()) + 1, self.rows.x.shape[1])
-        return sums.index_add_(0, self.periods, self.rows.x) / self.periods.bincount()[:, None]
 
 
 def build_grid(attribute: Tensor, domains: Tensor, has_aligned_cells: bool = False) -> State:
@@ -126,3 +123,53 @@ def select_late_rows(
         is_late[:] = False
     rows = is_late.nonzero()[:, 0]
     return rows[shuffle_indices(len(rows), seed)[:max_count]], is_labelled & ~is_late
+
+
+def fit_recency_weights(
+    rows: Rows, attribute: Tensor, target_attribute: Tensor, compute_losses: LossFunction, seed: int
+) -> Tensor:
+    """Return weights (N,) in float64, of any scale, that favour the `rows` near the target.
+
+    The target is the unlabelled rows, at `target_attribute` (M,), and the end of the range.
+    Distance is the fraction of `rows` in between, so the unit of `attribute` (N,) is irrelevant.
+    """
+    proximity = compute_proximity(attribute, target_attribute)
+    sample = shuffle_indices(len(attribute), seed)[:MAX_VALIDATION_ROWS]
+    return proximity ** validate_weights(rows.select(sample), proximity[sample], compute_losses)
+
+
+def compute_proximity(attribute: Tensor, target_attribute: Tensor) -> Tensor:
+    """Return each row's mean of `MAX_WEIGHT_RATIO` ** -distance over the target.   -> (N,)
+
+    The end of the range counts as many rows, so that a few blank labels change little.
+    """
+    sorted_values = attribute.sort().values
+
+    def compute_levels(values: Tensor) -> Tensor:
+        low, high = (torch.searchsorted(sorted_values, values, side=s) for s in ("left", "right"))
+        return ((low + high) * (GRID_SIZE - 1)) // (2 * len(sorted_values))
+
+    target_counts = compute_levels(target_attribute).bincount(minlength=GRID_SIZE).double()
+    target_counts[-1] += 20 + len(attribute) / 10
+    grid = torch.linspace(0, 1, GRID_SIZE, dtype=torch.float64)
+    proximity = MAX_WEIGHT_RATIO ** -(grid[:, None] - grid).abs() @ target_counts
+    return proximity[compute_levels(attribute)]
+
+
+def validate_weights(rows: Rows, weights: Tensor, compute_losses: LossFunction) -> float:
+    """Return the support for `weights`, from 0 to 1, of the fifth of the rows that weigh most.
+
+    A linear model is fitted on the other rows, with and without the weights. The support is the
+    normal CDF of the paired t statistic of their losses, with a prior for the weights.
+    """
+    is_held_out = weights >= weights.quantile(0.8)
+    if is_held_out.all() or is_held_out.sum() < 2:
+        return 1.0
+    fitted, held_out = rows.select(~is_held_out), rows.select(is_held_out)
+    gains = compute_losses(fitted, fitted.normalize_weights(), held_out)
+    gains -= compute_losses(fitted, fitted.normalize_weights(weights[~is_held_out]), held_out)
+    if gains.isnan().any():  # the model cannot be fitted on these rows
+        return 1.0
+    gains *= held_out.normalize_weights()
+    t_statistic = gains.mean() * len(gains) ** 0.5 / gains.std().clamp(min=1e-6)
+    return float(torch.special.ndtr(t_statistic / 2 + 1))

@@ -82,8 +82,7 @@ def run_stages(rows: Rows, target: Target, held_out: Rows | None, seed: int) -> 
     if outlier_count := int(((strata >= 0) & ~layout.is_labelled).sum()):
         decision += f" Labels ignored as outliers: {outlier_count}."
     predictor.drop_unused_candidates()
-    if needs_local_teacher(layout):
-        add_local_teacher(predictor, layout, target)
+    add_local_teacher(predictor, layout, target)
     return Fit(predictor, decision, layout.domain_ranks.argsort().tolist())
 
 
@@ -145,21 +144,18 @@ def fit_stacking_weights(
     return F.normalize(torch.from_numpy(weights).float(), p=1, dim=0)
 
 
-def needs_local_teacher(layout: Layout) -> bool:
-    """Whether labels span several periods, other than a source that only serves later rows."""
-    labelled_periods = layout.periods[layout.is_labelled].unique()
-    covered_fraction = torch.isin(layout.periods, labelled_periods).float().mean()
-    is_covered = len(layout.late_rows) > 0 or covered_fraction > MIN_COVERED_FRACTION
-    return len(labelled_periods) > 1 and bool(is_covered)
-
-
 def add_local_teacher(predictor: Predictor, layout: Layout, target: Target) -> None:
-    """Fit it on all labelled rows, each weighted by the rows of its period that it represents.
+    """Fit it if labels span several periods, other than a source that only serves later rows.
 
-    The last cell also stands for the future, which the order of dense labels would mislead, so only
-    late rows count there.
+    Each labelled row is weighted by the rows of its period that it represents. The last cell also
+    stands for the future, which the order of dense labels would mislead, so only late rows count
+    there.
     """
     periods, is_labelled = layout.periods, layout.is_labelled
+    labelled_periods = periods[is_labelled].unique()
+    is_covered = torch.isin(periods, labelled_periods).float().mean() > MIN_COVERED_FRACTION
+    if len(labelled_periods) < 2 or not (is_covered or len(layout.late_rows)):
+        return
     labelled = layout.rows.select(is_labelled)
     labelled_counts = periods.bincount(is_labelled.float())
     weights = (periods.bincount() / labelled_counts)[periods[is_labelled]]

@@ -7,19 +7,30 @@
 4. Drift has affected the teacher. Either it disagrees with the nearest labelled row on the
    unlabelled rows, or self-training changes far more labels than reverse validation gets wrong.
 
-Otherwise the labels are the teacher's. Shapes: N and M count rows, D columns and K classes.
+Otherwise the labels are the teacher's. Self-training runs on a bounded sample, whose domains are
+ordered and grouped into steps.
+
+Shapes: N and M count rows, D columns and K classes. `x` is (N, D), in finite float32 on the CPU.
+`y` (N,) holds each row's class, or -1 if it is unlabelled, and `domains` (N,) its domain index.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import compute_group_ranks, shuffle_indices
 from .self_training import compute_reverse_validation_error, run_self_training
-from .steps import find_neighbours, group_domains, order_domains, project_pca, sample_rows
 from .trees import MIN_ROWS_PER_CLASS
+
+MAX_LABELLED_ROWS = 2048
+MAX_UNLABELLED_ROWS = 5000
+MAX_STEP_ROWS = 400
+STEP_COUNT = 20  # the approximate maximum of unlabelled steps; further domains are merged
+MAX_COMPONENT_COUNT = 128
 
 NEIGHBOUR_COUNT = 5
 MIN_KAPPA = 0.85
@@ -32,7 +43,7 @@ MIN_DISAGREEMENT = 0.12
 REVERSE_ERROR_FACTOR = 3  # `changed` must exceed `MIN_DISAGREEMENT` by this many reverse errors
 
 
-@dataclass(frozen=True)
+@dataclass
 class GateEvidence:
     """What the gate measured. A value is None if it was not needed or does not apply."""
 
@@ -91,8 +102,7 @@ class GateEvidence:
         return f"{choice} ({', '.join(details)})." if details else f"{choice}."
 
 
-@dataclass(frozen=True)
-class PseudoLabels:
+class PseudoLabels(NamedTuple):
     """The result of `generate_pseudo_labels`."""
 
     row_indices: Tensor  # (M,): a sample of about 5,000 unlabelled rows at most
@@ -114,9 +124,6 @@ def generate_pseudo_labels(
     """Return soft labels for a sample of the unlabelled rows, and the evidence for their origin.
 
     Args:
-        x: finite float32 (N, D) on the CPU.
-        y: (N,), each row's class, or -1 if it is unlabelled.
-        domains: (N,), each row's domain index. A domain may have labelled and unlabelled rows.
         teacher: inputs (M, D) -> logits (M, K), fitted on the labelled rows.
         attribute_values: each domain's value. If None, the domains' order is estimated from `x`.
         seed: seeds the row sample, the PCA and self-training.
@@ -144,14 +151,10 @@ def generate_pseudo_labels(
         qs = run_self_training(xs, source_qs, seed)
         q = torch.cat(qs)[torch.cat(steps).argsort()]
         is_changed = (q.argmax(1) != probabilities.argmax(1))[~is_labelled]
-        evidence = replace(
-            evidence,
-            changed=float(is_changed.float().mean()),
-            splits_clusters=splits_clusters(x, y, steps, q.argmax(1)),
-        )
+        evidence.changed = float(is_changed.float().mean())
+        evidence.splits_clusters = splits_clusters(x, y, steps, q.argmax(1))
         if evidence.has_clusters and evidence.has_drift and not evidence.splits_clusters:
-            error = compute_reverse_validation_error(xs, source_qs, qs, seed)
-            evidence = replace(evidence, reverse_error=error)
+            evidence.reverse_error = compute_reverse_validation_error(xs, source_qs, qs, seed)
         if are_self_trained := evidence.is_accepted or has_late_labels:
             probabilities = q
     return PseudoLabels(
@@ -170,11 +173,10 @@ def measure_assumptions(x: Tensor, y: Tensor, predictions: Tensor) -> GateEviden
     evidence = GateEvidence(len(target_x), kappa)
     # With so few rows the teacher is almost a nearest-neighbour classifier, and would always agree.
     has_few_labels = len(source_y) < MIN_ROWS_PER_CLASS * len(source_y.unique())
-    if has_few_labels or not evidence.has_clusters:
-        return evidence
-    nearest_labels = source_y[find_neighbours(source_x, target_x, count=1)[:, 0]]
-    disagreement = (nearest_labels != predictions[~is_labelled]).float().mean()
-    return replace(evidence, disagreement=float(disagreement))
+    if evidence.has_clusters and not has_few_labels:
+        nearest_labels = source_y[find_neighbours(source_x, target_x, count=1)[:, 0]]
+        evidence.disagreement = float((nearest_labels != predictions[~is_labelled]).float().mean())
+    return evidence
 
 
 def splits_clusters(x: Tensor, y: Tensor, steps: list[Tensor], self_trained: Tensor) -> bool:
@@ -211,3 +213,101 @@ def compute_neighbour_kappa(labels: Tensor, neighbour_indices: Tensor) -> float 
     if len(torch.cat([row_labels, neighbour_labels]).unique()) == 1:
         return 0.0
     return float(cohen_kappa_score(row_labels.numpy(), neighbour_labels.numpy()))
+
+
+def sample_rows(y: Tensor, domains: Tensor, seed: int) -> Tensor:
+    """Return shuffled row indices that cover every class and every unlabelled domain."""
+    order = shuffle_indices(len(y), seed)
+    labelled, unlabelled = order[y[order] >= 0], order[y[order] < 0]
+    is_sampled = torch.arange(len(labelled)) < MAX_LABELLED_ROWS
+    is_sampled |= compute_group_ranks(y[labelled]) < 2
+    domain_count = max(1, len(domains[unlabelled].unique()))
+    row_limit = min(MAX_STEP_ROWS, max(1, MAX_UNLABELLED_ROWS // domain_count))
+    unlabelled = unlabelled[compute_group_ranks(domains[unlabelled]) < row_limit]
+    return torch.cat([labelled[is_sampled], unlabelled])
+
+
+def rank_domains(
+    x: Tensor, y: Tensor, domains: Tensor, attribute: Tensor | None, seed: int
+) -> Tensor:
+    """Return each domain's rank by its rows' `attribute` (N,), or else by estimated position."""
+    if attribute is None:
+        rows = sample_rows(y, domains, seed)
+        order = order_domains(x[rows], domains[rows], None)
+    else:
+        order = order_domains(x, domains, domains.bincount(attribute) / domains.bincount())
+    ranks = torch.full((int(domains.max()) + 1,), len(order), dtype=torch.float64)
+    ranks[order] = torch.arange(len(order), dtype=torch.float64)
+    return ranks
+
+
+def order_domains(x: Tensor, domains: Tensor, attribute_values: Tensor | None) -> list[int]:
+    """Sort the domains that have rows by `attribute_values`, or else by estimated position."""
+    present = domains.unique()
+    if attribute_values is None:
+        row_limit = 4096 // len(present) + 1
+        positions = estimate_positions([x[domains == index][:row_limit] for index in present])
+    else:
+        positions = attribute_values[present]
+    return present[positions.argsort(stable=True)].tolist()
+
+
+def estimate_positions(xs: list[Tensor]) -> Tensor:
+    """Embed the domains on a line by Isomap, with the first at a negative position."""
+    rows = torch.cat(xs)
+    sizes = [len(x) for x in xs]
+    nearest = [(rows - x[find_neighbours(x, rows, count=1)[:, 0]]).norm(dim=1) for x in xs]
+    distances = torch.stack([part.mean(0) for part in torch.stack(nearest, 1).split(sizes)])
+    paths = (distances + distances.T).double() ** 4  # so that shortest paths prefer short edges
+    for via in range(len(xs)):  # Floyd-Warshall
+        paths = paths.minimum(paths[:, via, None] + paths[via])
+    centring = torch.eye(len(xs)).double() - 1 / len(xs)
+    positions = torch.linalg.eigh(-centring @ paths.square() @ centring).eigenvectors[:, -1]
+    return -positions if positions[0] > 0 else positions
+
+
+def group_domains(y: Tensor, domains: Tensor, order: list[int]) -> list[Tensor]:
+    """Return each step's row indices. A step is either all labelled or all unlabelled.
+
+    `order` is the result of `order_domains`. Adjacent labelled domains are merged. Adjacent
+    unlabelled domains are merged until they have as many rows as there are classes, 16 rows, and
+    1 / `STEP_COUNT` of the unlabelled rows.
+    """
+    is_labelled = y >= 0
+    min_row_count = max(16, len(y[is_labelled].unique()), int((~is_labelled).sum()) // STEP_COUNT)
+    steps: list[Tensor] = []
+    for index in order:
+        for labelled in True, False:
+            rows = ((domains == index) & (is_labelled == labelled)).nonzero()[:, 0]
+            if not len(rows):
+                continue
+            is_same_role = bool(steps) and bool(is_labelled[steps[-1][0]]) == labelled
+            if is_same_role and (labelled or len(steps[-1]) < min_row_count):
+                rows = torch.cat([steps.pop(), rows])
+            steps.append(rows)
+    return steps
+
+
+def project_pca(x: Tensor, seed: int) -> Tensor:
+    """Return at most `MAX_COMPONENT_COUNT` centred components, with a mean variance of 1."""
+    from sklearn.utils.extmath import randomized_svd
+
+    x = x - x.mean(0)
+    if x.shape[1] > MAX_COMPONENT_COUNT:
+        axes = randomized_svd(x.numpy(), MAX_COMPONENT_COUNT, n_iter=2, random_state=seed)[2]
+        x = x @ torch.from_numpy(axes).T
+    return x / x.square().mean().sqrt().clamp(min=1e-30)
+
+
+def find_neighbours(x: Tensor, queries: Tensor | None = None, *, count: int) -> Tensor:
+    """Return the indices of up to `count` rows of `x` nearest to each query, nearest first.
+
+    If `queries` is None, each row of `x` is a query and is not its own neighbour.
+    x: (N, D), queries: (M, D) -> (M, <= count)
+    """
+    from sklearn.neighbors import NearestNeighbors
+
+    count = min(count, len(x) - (queries is None))
+    search = NearestNeighbors(n_neighbors=count, algorithm="brute").fit(x.numpy())
+    indices = search.kneighbors(None if queries is None else queries.numpy(), return_distance=False)
+    return torch.from_numpy(indices)

@@ -14,17 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .base import FittedModule, Rows, State, select_state, shuffle_indices
-from .layout import Layout
+from .layout import Layout, fit_recency_weights
 from .linear import RidgeModel, fit_ridge
 from .predictor import Predictor
-from .recency import fit_recency_weights
-from .trees import (
-    MAX_BIN_COUNT,
-    BoostedTrees,
-    ExtraTrees,
-    fit_boosted_regressor,
-    fit_extra_trees,
-)
+from .trees import MAX_BIN_COUNT, BoostedTrees, ExtraTrees, fit_boosted_regressor, fit_extra_trees
 
 ITERATIONS_PER_TREE = 3  # of boosting, for each tree in one of the two forests
 
@@ -127,7 +120,9 @@ class NumberTarget:
         scaling = fit_label_scaling(y[layout.is_fitted], y[layout.is_labelled])
         predictor = NumberPredictor({**layout.grid, **scaling})
 
-        indices = layout.sort_rows(layout.is_fitted)
+        order = shuffle_indices(len(y), seed)  # breaks ties in the attribute
+        order = order[layout.is_fitted[order]]
+        indices = order[layout.attribute[order].argsort(stable=True)]
         source = replace(layout.rows.select(indices), y=predictor.encode_labels(y[indices])[:, 0])
         attribute, target_attribute = layout.attribute[indices], layout.attribute[~layout.is_fitted]
         weights = fit_recency_weights(source, attribute, target_attribute, compute_losses, seed)

@@ -25,28 +25,15 @@ def select_rows(
     count: int,
     seed: int = 0,
 ) -> Tensor:
-    """Return the indices of `count` distinct rows, in ascending order.
+    """Return the indices of `count` distinct rows, from 1 to N, in ascending order.
+
+    They are near the centres of a k-means in which uncertain rows weigh more.
 
     Args:
         describe_rows: row indices (M,) -> their inputs (M, D), each scaled by its relevance, their
             predictions (M, K) and their uncertainty (M,). It is called once, on a bounded sample.
         attribute: every row's value (N,), or NaN where it is unknown.
-        count: from 1 to N.
-        seed: seeds the sample, the projection and k-means.
     """
-    order = shuffle_indices(len(attribute), seed)
-    sample = order[:MAX_SAMPLE_SIZE]
-    cluster_count = min(count, MAX_CLUSTER_COUNT)
-    x, p, uncertainty = describe_rows(sample)
-    central = sample[find_central_rows(x, p, uncertainty, attribute[sample], cluster_count, seed)]
-    others = order[~torch.isin(order, central)]
-    return torch.cat([central, others[: count - cluster_count]]).sort().values
-
-
-def find_central_rows(
-    x: Tensor, p: Tensor, uncertainty: Tensor, attribute: Tensor, count: int, seed: int
-) -> Tensor:
-    """Return a distinct row near each centre of a k-means in which uncertain rows weigh more."""
     from scipy.stats import rankdata
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
@@ -57,10 +44,13 @@ def find_central_rows(
             z = z @ torch.randn(z.shape[1], MAX_WIDTH, generator=generator, dtype=z.dtype)
         return (z - z.mean(0)) * normalize_spread(z)
 
-    ranks = torch.from_numpy(rankdata(attribute.nan_to_num(torch.inf))).float()
+    order = shuffle_indices(len(attribute), seed)
+    sample = order[:MAX_SAMPLE_SIZE]
+    x, p, uncertainty = describe_rows(sample)
+    ranks = torch.from_numpy(rankdata(attribute[sample].nan_to_num(torch.inf))).float()
     points = torch.cat([embed(x), embed(p), ATTRIBUTE_WEIGHT * embed(ranks[:, None])], 1)
     weights = uncertainty + 0.2 * uncertainty.mean() + 1e-6
-    clustering = KMeans(count, n_init=1, max_iter=10, random_state=seed)
+    clustering = KMeans(min(count, MAX_CLUSTER_COUNT), n_init=1, max_iter=10, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # repeated rows
         distances = clustering.fit_transform(points.numpy(), sample_weight=weights.numpy())
 
@@ -68,4 +58,6 @@ def find_central_rows(
     for centre_distances in distances.T:
         selected.append(centre_distances.argmin())
         distances[selected[-1]] = np.inf
-    return torch.tensor(selected)
+    central = sample[torch.tensor(selected)]
+    others = order[~torch.isin(order, central)]
+    return torch.cat([central, others[: count - len(central)]]).sort().values

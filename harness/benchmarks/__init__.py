@@ -3,8 +3,6 @@
 Each writes its synthetic inputs to the working directory, and returns the jobs to time.
 """
 
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,11 +14,3 @@ class Benchmark(NamedTuple):
 
     measured: Jobs
     reference: Jobs  # the lower bound: the work that is unavoidable. On tables, also LightGBM.
-
-
-def run_python(*arguments: object) -> None:
-    """Run a new interpreter. If it fails, raise RuntimeError with its stderr."""
-    argv = [sys.executable, *map(str, arguments)]
-    process = subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    if process.returncode:
-        raise RuntimeError(process.stderr.decode())

@@ -13,7 +13,7 @@ from .. import methods
 from ..training.cuda_graph import WARM_UP_STEPS, GraphedUpdate
 from ..training.models import MLP
 from . import Benchmark
-from .estimators import CLASS_COUNT, COLUMN_COUNT
+from .interfaces import CLASS_COUNT, COLUMN_COUNT
 
 
 @dataclass(frozen=True)

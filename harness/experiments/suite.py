@@ -37,8 +37,7 @@ METRIC_TITLES = {
     "seconds": "CPU seconds",
 }
 
-KEY_NAMES = "table", "protocol", "method", "label_count", "seed"
-get_record_key = itemgetter(*KEY_NAMES)
+get_record_key = itemgetter("table", "protocol", "method", "label_count", "seed")
 
 
 def load_records(directories: Iterable[Path]) -> list[Record]:

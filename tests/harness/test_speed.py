@@ -11,7 +11,7 @@ from support import REPOSITORY, needs_package
 import cda
 from cda_toolkit.learner import Predictor
 from harness import speed
-from harness.benchmarks import commands, estimators, steps
+from harness.benchmarks import interfaces, steps
 
 CPU = torch.device("cpu")
 
@@ -49,38 +49,38 @@ def test_measure_jobs_excludes_warm_up(monkeypatch):
 @pytest.mark.parametrize(
     ("prepare_case", "model_type"),
     [
-        (commands.prepare_row_prediction, Predictor),
-        (commands.prepare_image_prediction, cda.Model),
+        (interfaces.prepare_row_prediction, Predictor),
+        (interfaces.prepare_image_prediction, cda.Model),
     ],
 )
 def test_prediction_and_lower_bound_classify_equal_sample_counts(
     prepare_case, model_type, monkeypatch
 ):
-    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
+    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
     measured, reference = prepare_case(7, CPU)
     assert count_samples(measured, model_type) == count_samples(reference, model_type) == [7]
 
 
 @needs_package("lightgbm")
 def test_estimator_and_lightgbm_predict_equal_shapes(monkeypatch):
-    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
-    measured, reference = estimators.prepare_probabilities(7, CPU, class_count=3)
+    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
+    measured, reference = interfaces.prepare_probabilities(7, CPU, class_count=3)
     assert measured["predict_proba"]().shape == reference["LightGBM"]().shape == (7, 3)
 
 
 @needs_package("lightgbm")
 def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(monkeypatch):
-    measured, reference = estimators.prepare_regressor_fit(400, CPU)
+    measured, reference = interfaces.prepare_regressor_fit(400, CPU)
     estimator = measured["fit"]()
     assert "late labels" in estimator.result_["curve"]
     assert estimator.n_features_in_ == reference["LightGBM"]().n_features_in_
-    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
-    measured, reference = estimators.prepare_regression(7, CPU)
+    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
+    measured, reference = interfaces.prepare_regression(7, CPU)
     assert measured["predict"]().shape == reference["LightGBM"]().shape == (7,)
 
 
 def test_walk_forward_and_reference_predict_equal_row_counts():
-    measured, reference = estimators.prepare_walk_forward(200, CPU)
+    measured, reference = interfaces.prepare_walk_forward(200, CPU)
     assert count_samples(measured, Predictor) == count_samples(reference, Predictor)
 
 

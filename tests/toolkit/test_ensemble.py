@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from sklearn.tree import ExtraTreeClassifier
 
 from cda_toolkit.learner import Rows
-from cda_toolkit.learner.classification import compute_brier_scores
+from cda_toolkit.learner.classification import compute_brier_scores, preserve_class_proportions
 from cda_toolkit.learner.ensemble import Ensemble, fit_ensemble
-from cda_toolkit.learner.recency import (
+from cda_toolkit.learner.layout import (
     MAX_WEIGHT_RATIO,
     compute_proximity,
     fit_recency_weights,
-    preserve_class_proportions,
 )
 from cda_toolkit.learner.trees import (
     MAX_BIN_COUNT,

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cda_toolkit.learner import steps
+from cda_toolkit.learner import pseudo_labels
 from cda_toolkit.learner.ensemble import fit_ensemble
 from cda_toolkit.learner.pseudo_labels import (
     GateEvidence,
@@ -198,8 +198,8 @@ def test_sample_is_bounded_and_covers_rare_classes_and_small_domains():
     y = torch.cat([torch.zeros(50_000), torch.ones(1), -torch.ones(50_001)]).long()
     domains = torch.arange(len(y)) % 30
     domains[-1] = 30
-    rows = steps.sample_rows(y, domains, 0)
-    assert len(rows) <= steps.MAX_LABELLED_ROWS + steps.MAX_UNLABELLED_ROWS + 1
+    rows = pseudo_labels.sample_rows(y, domains, 0)
+    assert len(rows) <= pseudo_labels.MAX_LABELLED_ROWS + pseudo_labels.MAX_UNLABELLED_ROWS + 1
     assert {50_000, len(y) - 1} <= set(rows.tolist())
 
 
@@ -208,7 +208,7 @@ def test_sample_is_bounded_and_covers_rare_classes_and_small_domains():
     [([0, 0, 1, 1], 1), ([0, 1, 0, 1], -1), ([0, 0, 0, 0], 0), ([0, 1, 2, 3], None)],
 )
 def test_neighbour_kappa_on_small_classes(labels, expected):
-    neighbours = steps.find_neighbours(torch.tensor([[0.0], [1], [10], [11]]), count=5)
+    neighbours = pseudo_labels.find_neighbours(torch.tensor([[0.0], [1], [10], [11]]), count=5)
     assert compute_neighbour_kappa(torch.tensor(labels), neighbours) == expected
 
 
