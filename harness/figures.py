@@ -186,7 +186,7 @@ def plot_late_labels(records: list[Record]) -> bytes:
     """Plot accuracy against the number of late labels, on the tuned and the untuned tables."""
     import pandas as pd
 
-    accuracies = suite.compute_label_accuracies(pd.DataFrame(records))
+    accuracies = suite.compute_label_scores(pd.DataFrame(records), "accuracy")
     means = accuracies.filter(like="mean, ", axis=0)
     means = means if len(means) else accuracies.loc[["mean"]]
     figure = Figure(figsize=(7.5, 3.2), dpi=120, layout="constrained")

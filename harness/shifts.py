@@ -60,19 +60,14 @@ def apply_mixed_shift(x: Tensor, t: float) -> Tensor:
     return x * 0.3 ** abs(t) + 170 * max(t, 0)
 
 
-def ripple_grid(grid: Tensor, strength: float) -> Tensor:
-    return grid + strength * (math.tau * grid.flip(-1)).sin()
-
-
-TRANSFORMS: dict[str, Transform] = {  # the identity at u = 0
+TRANSFORMS: dict[str, Transform] = {  # the first six are the identity at u = 0
     "rotation": lambda x, u: data.rotate_images(x, 180 * u),
     "zoom": lambda x, u: warp_images(x, lambda grid: grid * 2.5**u),
     "blur": lambda x, u: gaussian_blur(x, [19, 19], [0.01 + 3 * u]),
     "fade": lambda x, u: 128 + (x - 128) * 0.05**u,
-    "wave": lambda x, u: warp_images(x, lambda grid: ripple_grid(grid, 0.3 * u)),
+    "wave": lambda x, u: warp_images(x, lambda g: g + 0.3 * u * (math.tau * g.flip(-1)).sin()),
     "none": lambda x, u: x,
-}
-CENTRED_TRANSFORMS: dict[str, Transform] = {  # the identity at u = 0.5, or u = 1 would be illegible
+    # These are the identity at u = 0.5, or u = 1 would be illegible.
     "swirl": lambda x, u: warp_images(x, lambda grid: swirl_grid(grid, 6 * (2 * u - 1))),
     "shear": lambda x, u: warp_images(x, lambda grid: shear_grid(grid, 2.2 * (2 * u - 1))),
     "bend": lambda x, u: warp_images(x, lambda grid: bend_grid(grid, 3 * (2 * u - 1))),
@@ -84,7 +79,7 @@ CORRUPTIONS: dict[str, Corruption] = {  # of the probes, and not of the sources
     "noise": lambda x: x + 150 * torch.randn(x.shape),
     "defocus": lambda x: gaussian_blur(x, [19, 19], [2.5]),
 }
-SHIFT_NAMES = *TRANSFORMS, *CENTRED_TRANSFORMS, *CORRUPTIONS, "skewed"
+SHIFT_NAMES = *TRANSFORMS, *CORRUPTIONS, "skewed"
 
 
 def skew_classes(domain: data.Domain) -> data.Domain:
@@ -95,37 +90,29 @@ def skew_classes(domain: data.Domain) -> data.Domain:
     return replace(domain, inputs=domain.inputs[indices], labels=domain.labels[indices])
 
 
-def corrupt_task(task: data.Task, corruption: Corruption) -> data.Task:
-    """Corrupt the probes, and score the test images both with and without the corruption."""
-
-    def corrupt_domain(domain: data.Domain) -> data.Domain:
-        x = domain.inputs[torch.arange(len(domain.inputs))].float()
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(len(x))
-            return replace(domain, inputs=corruption(x).clamp(0, 255).round().byte())
-
-    clean = replace(task.test_domains[0], name="like the sources")
-    corrupted = replace(corrupt_domain(clean), name="like the probes")
-    return replace(
-        task,
-        probes=list(map(corrupt_domain, task.probes)),
-        test_domains=[clean, corrupted],
-        target_names=[clean.name, corrupted.name],
-    )
+def corrupt_domain(corruption: Corruption, domain: data.Domain) -> data.Domain:
+    x = domain.inputs[torch.arange(len(domain.inputs))].float()
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(len(x))
+        return replace(domain, inputs=corruption(x).clamp(0, 255).round().byte())
 
 
 def get_transform(shift: str) -> Transform:
     """Return the transform of one of `SHIFT_NAMES`. A corruption applies where u > 0.5."""
     if shift in CORRUPTIONS:
         return lambda x, u: CORRUPTIONS[shift](x).clamp(0, 255) if u > 0.5 else x
-    return (TRANSFORMS | CENTRED_TRANSFORMS)["rotation" if shift == "skewed" else shift]
+    return TRANSFORMS["rotation" if shift == "skewed" else shift]
 
 
 def load_shifted_task(shift: str, data_config: data.DataConfig) -> data.Task:
     transform = get_transform("none" if shift in CORRUPTIONS else shift)
     task = data.load_emnist(data_config, lambda x, degrees: transform(x, degrees / 180))
-    if shift in CORRUPTIONS:
-        return corrupt_task(task, CORRUPTIONS[shift])
+    if shift in CORRUPTIONS:  # the test images are scored both with and without it
+        corrupt = partial(corrupt_domain, CORRUPTIONS[shift])
+        clean = replace(task.test_domains[0], name="like the sources")
+        tests = [clean, replace(corrupt(clean), name="like the probes")]
+        probes, names = list(map(corrupt, task.probes)), [domain.name for domain in tests]
+        return replace(task, probes=probes, test_domains=tests, target_names=names)
     if shift == "skewed":  # the sources stay balanced, which is the harder case
         probes = list(map(skew_classes, task.probes))
         return replace(task, probes=probes, test_domains=list(map(skew_classes, task.test_domains)))

@@ -50,11 +50,9 @@ def fit_predictor(
 
     Args:
         rows: the training rows, with at least two labelled classes or one labelled number.
-        target: the type of `rows.y`.
         held_out: other labelled rows, to calibrate probabilities on.
         outage_inputs: indices of the inputs that some rows lack. The last input then marks those
             rows with 1, and they get a second model, which never sees these inputs.
-        seed: seeds every sample and every model.
     """
     if outage_inputs is None or not len(outage_inputs):
         return run_stages(rows, target, held_out, seed)

@@ -40,6 +40,7 @@ class Predictor(FittedModule, ABC):
     positions: Tensor  # (C,): the attribute's rank, from 0 to 1, with 1 in the last cell
     is_corrected: Tensor  # (C,): whether `residual` applies, which it does not in the source
     local_shares: Tensor  # (C,): the weight of `local`
+    local_offsets: Tensor  # (C,), for numbers: added to the predictions of `local`
     fallback_mask: Tensor  # (D,): 0 for each input that `fallback` never saw
 
     def __init__(self, state: State) -> None:
@@ -65,7 +66,10 @@ class Predictor(FittedModule, ABC):
             p = self.apply_correction(p, correction)
         p = self.apply_calibration(p)
         if self.local is not None and is_needed(shares := self.local_shares[cells, None]):
-            p = p.lerp(self.predict_local(self.local, x, cells), shares)
+            local_p = self.apply_activation(self.local(self.append_positions(x, cells)))
+            if hasattr(self, "local_offsets"):
+                local_p = local_p + self.local_offsets[cells, None]
+            p = p.lerp(local_p, shares)
         outputs = self.convert_to_outputs(p)
         if self.fallback is not None and is_needed(is_in_outage := x[:, -1:] > 0):
             outputs = self.fallback(x * self.fallback_mask, attribute).where(is_in_outage, outputs)
@@ -86,9 +90,6 @@ class Predictor(FittedModule, ABC):
                 inputs = self.append_positions(x, cells)
             predictions.append(self.apply_activation(candidate(inputs)))
         return torch.stack(predictions, 2)
-
-    def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
-        return self.apply_activation(local(self.append_positions(x, cells)))
 
     def append_positions(self, x: Tensor, cells: Tensor) -> Tensor:
         return torch.cat([x, self.positions[cells, None]], 1)

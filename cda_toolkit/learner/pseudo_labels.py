@@ -12,6 +12,7 @@ ordered and grouped into steps.
 
 Shapes: N and M count rows, D columns and K classes. `x` is (N, D), in finite float32 on the CPU.
 `y` (N,) holds each row's class, or -1 if it is unlabelled, and `domains` (N,) its domain index.
+A domain may have labelled and unlabelled rows.
 """
 
 from collections.abc import Callable
@@ -126,7 +127,6 @@ def generate_pseudo_labels(
     Args:
         teacher: inputs (M, D) -> logits (M, K), fitted on the labelled rows.
         attribute_values: each domain's value. If None, the domains' order is estimated from `x`.
-        seed: seeds the row sample, the PCA and self-training.
         has_late_labels: whether to return the self-trained labels even if the gate rejects them.
     """
     row_indices = sample_rows(y, domains, seed)

@@ -3,7 +3,7 @@
 A linear model follows a drift of the inputs that trees cannot, or extrapolates wrongly. Forward
 validation tells which: the candidates are first fitted without the last third of the source.
 
-Shapes: N counts rows, D columns, J candidates and C cells.
+Shapes: N counts rows, D columns and J candidates.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .base import FittedModule, Rows, State, select_state, shuffle_indices
 from .layout import Layout, fit_recency_weights
@@ -67,10 +67,6 @@ class NumberPredictor(Predictor):
 
     target_offset: Tensor  # (), in float64: the value of the standardised number 0
     target_scale: Tensor  # (), in float64; it may be negative
-    local_offsets: Tensor  # (C,): added to the predictions of `local`
-
-    def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
-        return super().predict_local(local, x, cells) + self.local_offsets[cells, None]
 
     def model_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float, Tensor]:
         """A mean error that is large beside the spread is an offset. The tails weigh less."""

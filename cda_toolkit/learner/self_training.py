@@ -44,10 +44,8 @@ LATEST_FRACTION = 0.1
 def run_self_training(xs: list[Tensor], source_qs: dict[int, Tensor], seed: int) -> list[Tensor]:
     """Return soft labels for each step: the mean of one pass for each of `DECAY_RATES`.
 
-    Args:
-        xs: each step's rows (N, D), in attribute order, with a mean variance of about 1.
-        source_qs: the labels (N, K) of the labelled steps, by their index in `xs`.
-        seed: seeds the candidates' hyperparameters.
+    `xs` has each step's rows (N, D), in attribute order and with a mean variance of about 1, and
+    `source_qs` the labels (N, K) of the labelled steps, by their index in `xs`.
     """
     rng = random.Random(seed)
     passes = [propagate_labels(xs, source_qs, decay_rate, rng) for decay_rate in DECAY_RATES]

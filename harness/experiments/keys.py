@@ -4,7 +4,7 @@ A method name is a `--method` value, or one of `PAPER_VARIANTS`.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -85,24 +85,17 @@ def get_canonical_split(split: str, method_name: str) -> str:
     return f"{split[:2]}S1"
 
 
-def apply_sweep_defaults(dataset: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `overrides` over the data set's `sweep_defaults`, unless they choose an encoder."""
-    if overrides.keys() & {"encoder", "weights", "frozen"}:
-        return dict(overrides)
-    return {**get_dataset(dataset).sweep_defaults, **overrides}
-
-
-def resolve_run_settings(
+def build_run_flags(
     dataset: str, split: str, method_name: str, seed: int, **overrides: Any
-) -> Settings:
-    """Return the settings of one run of a sweep."""
-    values = apply_sweep_defaults(dataset, overrides)
-    values["method"] = get_method(method_name)
-    if method_name in PAPER_VARIANTS:
-        values["paper"] = True
-    if get_dataset(dataset).has_splits and not overrides.get("sources"):
-        values["split"] = get_canonical_split(split, method_name)
-    return resolve_settings(dataset=dataset, seed=seed, **values)
+) -> dict[str, Any]:
+    """Return the flags of one run of a sweep. Overriding the encoder drops `sweep_defaults`."""
+    info = get_dataset(dataset)
+    defaults = {} if overrides.keys() & {"encoder", "weights", "frozen"} else info.sweep_defaults
+    flags = {**defaults, **overrides, "dataset": dataset, "seed": seed}
+    flags |= {"method": get_method(method_name), "paper": method_name in PAPER_VARIANTS}
+    if info.has_splits and not overrides.get("sources"):
+        flags["split"] = get_canonical_split(split, method_name)
+    return flags
 
 
 def get_key(settings: Settings, dataset_fingerprint: str | None = None) -> ExperimentKey:
@@ -122,8 +115,8 @@ def get_default_settings(dataset: str, method_name: str) -> SettingValues:
     """Return `ExperimentKey.settings` of a sweep's run with no other flags."""
     needs_directory = get_dataset(dataset).path_setting == "data_dir"
     data_dir = "." if needs_directory else None  # no key has a path, so any will do
-    settings = resolve_run_settings(dataset, MAIN_SPLIT, method_name, 0, data_dir=data_dir)
-    return get_key(settings).settings
+    flags = build_run_flags(dataset, MAIN_SPLIT, method_name, 0, data_dir=data_dir)
+    return get_key(resolve_settings(**flags)).settings
 
 
 def format_arguments(values: Iterable[tuple[str, Any]]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..run import directories
-from ..settings import Settings
+from ..settings import Settings, resolve_settings
 from . import keys
 from .results import Record, ResultIndex
 
@@ -61,13 +61,10 @@ def create_run(
     default_encoder = dict(keys.get_default_settings(dataset, method_name))["encoder"]
     if overrides.get("encoder", default_encoder) in ("auto", "cnn"):
         overrides.pop("weights", None)  # they are for another of the sweep's data sets
-    settings = keys.resolve_run_settings(dataset, split, method_name, seed, **overrides)
-
-    names = {"dataset", "method", "seed", "paper", *keys.apply_sweep_defaults(dataset, overrides)}
-    if settings.has_split:
-        names.add("split")
+    flags = keys.build_run_flags(dataset, split, method_name, seed, **overrides)
+    settings = resolve_settings(**flags)
     values = settings.to_dict()
-    arguments = keys.format_arguments((name, values[name]) for name in names)
+    arguments = keys.format_arguments((name, values[name]) for name in flags)
     directory = output_directory / directories.format_directory_name(settings)
     directories.check_outside_data(directory, settings)
     return Run("cli", tuple(arguments), directory, settings)

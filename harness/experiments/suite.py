@@ -36,6 +36,7 @@ METRIC_TITLES = {
     "calibration_error": "ECE",
     "seconds": "CPU seconds",
 }
+LABEL_METRICS = ("accuracy", "Accuracy", "{:.1f}"), ("rmse", "Relative RMSE", "{:.2f}")
 
 get_record_key = itemgetter("table", "protocol", "method", "label_count", "seed")
 
@@ -82,13 +83,10 @@ def build_tables(records: list[Record]) -> dict[str, Rows]:
             accuracies = runs.pivot_table("accuracy", "table", "method")[methods]
             summary += [[protocol, *summarize_method(runs, accuracies, name)] for name in methods]
             tables[f"Accuracy under {protocol}"] = build_accuracy_table(runs, accuracies)
-    for metric_name, title, compute_scores, template in [
-        ("accuracy", "Accuracy", compute_label_accuracies, "{:.1f}"),
-        ("rmse", "Relative RMSE", compute_relative_errors, "{:.2f}"),
-    ]:
+    for metric_name, title, template in LABEL_METRICS:
         for protocol in LABEL_PROTOCOLS:
             if len(runs := frame[(frame.protocol == protocol) & frame[metric_name].notna()]):
-                cells = compute_scores(runs).map(template.format)
+                cells = compute_label_scores(runs, metric_name).map(template.format)
                 cells.columns = [f"{method}, {count}" for method, count in cells.columns]
                 tables[f"{title} with late labels, under {protocol}"] = convert_to_rows(cells)
     return tables
@@ -109,16 +107,15 @@ def append_means(scores: "pd.DataFrame") -> "pd.DataFrame":
     return extended
 
 
-def compute_label_accuracies(runs: "pd.DataFrame") -> "pd.DataFrame":
-    """Return a row for each table and each mean, and a column for each method and label count."""
-    accuracies = runs.pivot_table("accuracy", "table", ["method", "label_count"])
-    return append_means(accuracies[list(LABEL_METHODS)])
+def compute_label_scores(runs: "pd.DataFrame", metric_name: str) -> "pd.DataFrame":
+    """Return a row for each table and each mean, and a column for each method and label count.
 
-
-def compute_relative_errors(runs: "pd.DataFrame") -> "pd.DataFrame":
-    """Return the same for RMSE over LightGBM's with no late label. Means are geometric."""
-    runs = runs.assign(log_rmse=np.log(runs.rmse))
-    log_errors = runs.pivot_table("log_rmse", "table", ["method", "label_count"])
+    An RMSE is relative to LightGBM's with no late label, and its means are geometric.
+    """
+    axes = "table", ["method", "label_count"]
+    if metric_name == "accuracy":
+        return append_means(runs.pivot_table("accuracy", *axes)[list(LABEL_METHODS)])
+    log_errors = runs.assign(rmse=np.log(runs.rmse)).pivot_table("rmse", *axes)
     log_ratios = log_errors.sub(log_errors[WEIGHTED, 0], axis=0)
     return np.exp(append_means(log_ratios[[RIDGE, *LABEL_METHODS]]))
 

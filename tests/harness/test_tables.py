@@ -29,9 +29,10 @@ def write_result(
     accuracy, method_name="cda", split="P2S1", seed=0, fingerprint="f", dataset="emnist", **changes
 ):
     """Write a minimal result.json in the next numbered directory of runs/."""
+    flags = keys.build_run_flags(dataset, split, method_name, seed, **changes)
     result = {
         "accuracy": accuracy,
-        "config": keys.resolve_run_settings(dataset, split, method_name, seed, **changes).to_dict(),
+        "config": resolve_settings(**flags).to_dict(),
         "data": {"fingerprint": fingerprint, "origin": "official"},
         "hardware": "R&D_1",
         "precision": "fp32",
