@@ -13,7 +13,7 @@ from .experiments.claims import compute_paired_differences
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import ResultsBySeed
 from .registry import BASELINE
-from .sweep import Grid, Sweep, add_grid_arguments, create_grid, create_parser
+from .sweep import Grid, Sweep, create_parser, parse_grid
 from .tables import CELL_LEGEND, format_cell
 
 LEGEND = (
@@ -56,10 +56,7 @@ def build_table(grid: Grid, sweep: Sweep) -> Rows:
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = create_parser(f"python -m {__package__}.compare", __doc__)
-    add_grid_arguments(parser, default_seeds=[0, 1, 2])
-    options, run_arguments = parser.parse_known_args(argv)
-    options.methods = [BASELINE, *options.methods]
-    grid = create_grid(options, run_arguments, filters_options=True)
+    grid, options = parse_grid(parser, argv, is_comparison=True)
     sweep = Sweep(grid.values(), options)
     if not options.dry_run:
         sweep.execute_runs()

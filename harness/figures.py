@@ -94,9 +94,9 @@ def plot_sensitivity(result_set: ResultSet) -> bytes | None:
     """Accuracy against the queue size, and against the number of probes."""
     title = f"{MAIN_SPLIT}; ± one standard deviation over seeds (no bar: one seed)"
     figure, (queue_axes, probe_axes) = create_panels(result_set.dataset, title, 2)
-    has_queue_curve = draw_sensitivity(queue_axes, result_set, "queue_size", ["cda"])
-    has_probe_curve = draw_sensitivity(probe_axes, result_set, "probes", MAIN_METHODS)
-    if not has_queue_curve and not has_probe_curve:
+    draw_sensitivity(queue_axes, result_set, "queue_size", ["cda"])
+    draw_sensitivity(probe_axes, result_set, "probes", MAIN_METHODS)
+    if not queue_axes.containers and not probe_axes.containers:
         return None
     handles = queue_axes.get_legend_handles_labels()[0] + probe_axes.get_legend_handles_labels()[0]
     legend = {str(handle.get_label()): handle for handle in handles}
@@ -106,8 +106,8 @@ def plot_sensitivity(result_set: ResultSet) -> bytes | None:
 
 def draw_sensitivity(
     axes: Axes, result_set: ResultSet, setting: str, method_names: Sequence[str]
-) -> bool:
-    """Draw each method that ran with several values of `setting`, and return whether any did."""
+) -> None:
+    """Draw each method that ran with several values of `setting`."""
     ticks: set[int] = set()
     for name in method_names:
         results = result_set.get_results_by_value(name, setting)
@@ -125,7 +125,6 @@ def draw_sensitivity(
     axes.set(xscale="log", xlabel=setting.replace("_", " "), ylabel="accuracy (%)")
     axes.set_xticks(sorted(ticks), list(map(str, sorted(ticks))), fontsize="small")
     axes.minorticks_off()
-    return bool(ticks)
 
 
 def plot_history(result_set: ResultSet) -> bytes | None:

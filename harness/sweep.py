@@ -173,20 +173,21 @@ def parse_forwarded_flags(argv: Sequence[str]) -> dict[str, Any]:
     return overrides | {"baseline": False}
 
 
-def add_grid_arguments(parser: Parser, default_seeds: list[int]) -> None:
+def parse_grid(
+    parser: Parser, argv: Sequence[str] | None, is_comparison: bool = False
+) -> tuple[Grid, Namespace]:
+    """Return a run for each data set, split, method and seed in `argv`, and the parsed options.
+
+    A comparison adds the baseline, has three seeds by default, and passes a method's option only
+    to the methods that have it. Otherwise every method must have it.
+    """
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=["table"])
     parser.add_argument("--splits", nargs="+", choices=[*data.SPLITS, "all"], default=[MAIN_SPLIT])
     parser.add_argument("--methods", nargs="+", choices=[*TITLES, "all"], default=["cda"])
+    default_seeds = [0, 1, 2] if is_comparison else [0]
     parser.add_argument("--seeds", nargs="+", type=int, default=default_seeds, metavar="N")
-
-
-def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool = False) -> Grid:
-    """Return a run for each combination of the options of `add_grid_arguments`.
-
-    `argv` has flags of cda.py. With `filters_options`, a method's option reaches only the methods
-    that have it. Otherwise every method must have it.
-    """
-    overrides = parse_forwarded_flags(argv)
+    options, run_arguments = parser.parse_known_args(argv)
+    overrides = parse_forwarded_flags(run_arguments)
     if "table" in options.datasets and "table" not in overrides:
         raise ValueError("a sweep needs --datasets or --table")
     if {"sources", "table"} & overrides.keys() and options.splits != [MAIN_SPLIT]:
@@ -194,9 +195,10 @@ def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool =
             "--splits cannot be used with --sources or --table, which replace the split"
         )
     splits = data.SPLITS if "all" in options.splits else options.splits
-    methods = list(TITLES) if "all" in options.methods else options.methods
+    methods = [registry.BASELINE, *options.methods] if is_comparison else options.methods
+    methods = list(TITLES) if "all" in methods else methods
     option_names = {name: set(registry.get_options(get_method(name))) for name in methods}
-    all_option_names = set().union(*option_names.values()) if filters_options else set()
+    all_option_names = set().union(*option_names.values()) if is_comparison else set()
 
     grid = {}
     for seed, dataset, split, name in product(options.seeds, options.datasets, splits, methods):
@@ -204,15 +206,13 @@ def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool =
         values = {key: value for key, value in overrides.items() if key not in inapplicable}
         cell = dataset, split, name, seed
         grid[cell] = create_run(*cell, options.out, **values)
-    return grid
+    return grid, options
 
 
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = create_parser(f"python -m {__package__}.sweep", __doc__)
-    add_grid_arguments(parser, default_seeds=[0])
-    options, run_arguments = parser.parse_known_args(argv)
-    sweep = Sweep(create_grid(options, run_arguments).values(), options)
+    grid, options = parse_grid(create_parser(f"python -m {__package__}.sweep", __doc__), argv)
+    sweep = Sweep(grid.values(), options)
     if not options.dry_run:
         sweep.execute_runs()
         sweep.write_tables(options.datasets)

@@ -19,16 +19,12 @@ from .linear import (
     to_probabilities,
 )
 from .rescaling import Rescaler
-from .trees import (
-    BoostedTrees,
-    convert_trees,
-    find_splittable_columns,
-    fit_boosted_trees,
-    suits_boosting,
-)
+from .trees import BoostedTrees, convert_trees, find_splittable_columns, fit_boosted_trees
 
 LINEAR_WEIGHT = 1 / 3  # in the mean of the two models' probabilities
 FOLD_COUNT = 3
+MIN_ROWS_PER_CLASS = 5  # for boosting; with fewer, extra trees do better
+MAX_BOOSTED_CLASS_COUNT = 200  # each then gets ten of `trees.MAX_TREE_COUNT`
 
 
 class Ensemble(LinearModel):
@@ -70,26 +66,22 @@ def fit_ensemble(
     matrix = compress_if_sparse(x)
     linear = fit_linear_model(matrix, y, class_count, weights)
     state = linear.state_dict()
-    if suits_boosting(len(y), len(classes)):
+    if len(classes) <= min(len(y) / MIN_ROWS_PER_CLASS, MAX_BOOSTED_CLASS_COUNT):
         scores = F.linear(x, linear.weight, linear.bias)
-        for is_held_out in split_folds(y, seed):
+        order = shuffle_indices(len(y), seed)
+        folds = compute_group_ranks(y[order])[order.argsort()] % FOLD_COUNT  # stratified
+        can_hold_out = y.bincount()[y] > 1  # a one-row class has no out-of-fold score
+        for fold in range(FOLD_COUNT):
+            is_held_out = (folds == fold) & can_hold_out
             is_fitted = ~is_held_out
             # With the same total weight, the penalty shrinks the scores as it does in `linear`.
             fold_weights = weights[is_fitted] / is_fitted.float().mean()
             fold_x = matrix[is_fitted.numpy()]
             model = fit_linear_model(fold_x, y[is_fitted], class_count, fold_weights)
             scores[is_held_out] = F.linear(x[is_held_out], model.weight, model.bias)
-        weights = weights * (y.bincount()[y] > 1)  # a one-row class has no out-of-fold score
+        weights = weights * can_hold_out
         columns = find_splittable_columns(x, y)
         stacked = torch.cat([x[:, columns], scores], 1)
         trees = convert_trees(fit_boosted_trees(stacked.numpy(), y.numpy(), weights.numpy(), seed))
         state |= trees.state_dict(prefix="trees.") | {"tree_columns": columns}
     return Ensemble(state)
-
-
-def split_folds(y: Tensor, seed: int) -> list[Tensor]:
-    """Return a mask of each stratified fold. The row of a one-row class is never held out."""
-    order = shuffle_indices(len(y), seed)
-    folds = compute_group_ranks(y[order])[order.argsort()] % FOLD_COUNT
-    can_hold_out = y.bincount()[y] > 1
-    return [(folds == fold) & can_hold_out for fold in range(FOLD_COUNT)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .base import Rows, State, shuffle_indices
 from .predictor import find_cells
-from .pseudo_labels import rank_domains
+from .pseudo_labels import order_domains, sample_rows
 
 MAX_CELL_COUNT = 256
 MIN_PERIOD_ROWS = 30
@@ -31,17 +31,21 @@ class Layout:
         self.rows = rows
         self.is_labelled = strata >= 0
         self.seed = seed
-        self.domain_ranks = rank_domains(rows.x, strata, rows.domains, rows.attribute, seed)
+        x, domains = rows.x, rows.domains
         if rows.attribute is None:  # the estimated order guides self-training, and no model
-            ordering = self.domain_ranks[rows.domains]
-            self.attribute = torch.zeros_like(ordering)
+            sample = sample_rows(strata, domains, seed)
+            order = order_domains(x[sample], domains[sample], None)
         else:
-            ordering = self.attribute = rows.attribute
+            order = order_domains(x, domains, domains.bincount(rows.attribute) / domains.bincount())
+        self.domain_ranks = torch.full((int(domains.max()) + 1,), len(order), dtype=torch.float64)
+        self.domain_ranks[order] = torch.arange(len(order), dtype=torch.float64)
+        ordering = self.domain_ranks[domains] if rows.attribute is None else rows.attribute
+        self.attribute = torch.zeros_like(ordering) if rows.attribute is None else ordering
         grid_values = self.attribute * rows.is_attribute_an_input
-        self.grid = build_grid(grid_values, rows.domains, has_aligned_cells)
+        self.grid = build_grid(grid_values, domains, has_aligned_cells)
         self.cells = find_cells(self.grid["edges"], grid_values)
         self.periods = self.grid["periods"][self.cells]
-        self.late_rows, self.is_source = select_late_rows(ordering, rows.domains, strata, seed)
+        self.late_rows, self.is_source = select_late_rows(ordering, domains, strata, seed)
         self.is_fitted = self.is_labelled.index_fill(0, self.late_rows, False)  # by candidates
 
     def discard_labels(self, indices: Tensor) -> None:

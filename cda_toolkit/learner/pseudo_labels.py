@@ -24,8 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import compute_group_ranks, shuffle_indices
+from .ensemble import MIN_ROWS_PER_CLASS
 from .self_training import compute_reverse_validation_error, run_self_training
-from .trees import MIN_ROWS_PER_CLASS
 
 MAX_LABELLED_ROWS = 2048
 MAX_UNLABELLED_ROWS = 5000
@@ -225,20 +225,6 @@ def sample_rows(y: Tensor, domains: Tensor, seed: int) -> Tensor:
     row_limit = min(MAX_STEP_ROWS, max(1, MAX_UNLABELLED_ROWS // domain_count))
     unlabelled = unlabelled[compute_group_ranks(domains[unlabelled]) < row_limit]
     return torch.cat([labelled[is_sampled], unlabelled])
-
-
-def rank_domains(
-    x: Tensor, y: Tensor, domains: Tensor, attribute: Tensor | None, seed: int
-) -> Tensor:
-    """Return each domain's rank by its rows' `attribute` (N,), or else by estimated position."""
-    if attribute is None:
-        rows = sample_rows(y, domains, seed)
-        order = order_domains(x[rows], domains[rows], None)
-    else:
-        order = order_domains(x, domains, domains.bincount(attribute) / domains.bincount())
-    ranks = torch.full((int(domains.max()) + 1,), len(order), dtype=torch.float64)
-    ranks[order] = torch.arange(len(order), dtype=torch.float64)
-    return ranks
 
 
 def order_domains(x: Tensor, domains: Tensor, attribute_values: Tensor | None) -> list[int]:

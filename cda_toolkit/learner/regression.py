@@ -6,7 +6,7 @@ validation tells which: the candidates are first fitted without the last third o
 Shapes: N counts rows, D columns and J candidates.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -91,7 +91,6 @@ class NumberPredictor(Predictor):
         return self.encode_labels(activated[:, 0]), torch.ones(len(activated))
 
 
-@dataclass(frozen=True)
 class NumberTarget:
     """Labels are float64 in the target's own unit, and NaN marks an unlabelled row."""
 

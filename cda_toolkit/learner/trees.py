@@ -16,8 +16,6 @@ MAX_LEAF_COUNT = 24  # at most 31, so that a leaf mask fits in int32
 ITERATION_COUNT = 45  # an iteration adds one tree for each class
 LEARNING_RATE = 0.2
 MAX_TREE_COUNT = 2000  # in boosting
-MIN_ITERATION_COUNT = 10
-MIN_ROWS_PER_CLASS = 5
 RARE_FRACTION = 0.01
 MAX_BIN_COUNT = 255  # scikit-learn's limit
 QUANTILE_COUNT = 63
@@ -55,12 +53,6 @@ class BoostedTrees(FittedModule):
         leaf_indices = lowest_zero_bit.float().log2_().round_().long()
         values = self.leaf_values.gather(1, leaf_indices)
         return values.unflatten(0, (-1, len(self.bias))).sum(0).T + self.bias
-
-
-def suits_boosting(row_count: int, class_count: int) -> bool:
-    """Whether there are enough rows and trees for each class. Otherwise extra trees do better."""
-    max_class_count = min(row_count / MIN_ROWS_PER_CLASS, MAX_TREE_COUNT / MIN_ITERATION_COUNT)
-    return class_count <= max_class_count
 
 
 def get_min_leaf_size(row_count: int) -> int:

@@ -40,9 +40,8 @@ def format_page(result_sets: Sequence[ResultSet]) -> str | None:
 
 def evaluate_claims(result_set: ResultSet) -> dict[str, str]:
     """Return the verdict on each claim: yes, no, noise or `NOT_RUN`, with the deciding figures."""
-    seed_accuracies = []
-    for bf16 in True, False:
-        seed_accuracies += list_accuracies(result_set.get_results(MAIN_SPLIT, "cda", bf16=bf16))
+    precisions = (result_set.get_results(MAIN_SPLIT, "cda", bf16=bf16) for bf16 in (True, False))
+    seed_accuracies = [value for results in precisions for value in list_accuracies(results)]
     verdict = partial(format_verdict, seed_accuracies=seed_accuracies)
     compare = partial(compare_methods, result_set)
     queue_sizes = compare_setting_values(result_set, "queue_size", expects_peak=True)

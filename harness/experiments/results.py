@@ -133,14 +133,6 @@ class ResultSet:
 
     It selects them from `index` and from `studies`, which are in ascending precedence.
     `dataset_fingerprint` selects one of several user-supplied data sets.
-
-    Attributes:
-        name: the stem of its files in a report.
-        paths: the tables or data directories that its runs read.
-        shared_changes: the non-default settings of every run whose method has that setting.
-            Lookups apply them in place of the defaults.
-        studies: by study name and method name, those with the settings and data of these results,
-            and with their code or the current code.
     """
 
     def __init__(
@@ -150,7 +142,7 @@ class ResultSet:
         dataset_fingerprint: str | None = None,
         studies: Sequence[Record] = (),
     ) -> None:
-        self.dataset = self.name = dataset
+        self.dataset = self.name = dataset  # `name` is the stem of its files in a report
         self.dataset_fingerprint = dataset_fingerprint
         if len({key.dataset_fingerprint for key in index if key.dataset == dataset}) > 1:
             self.name += f"-{(dataset_fingerprint or '')[:6]}"
@@ -163,6 +155,7 @@ class ResultSet:
         self.results = [result for results in self.index.values() for result in results.values()]
         path_setting = DATASETS[dataset].path_setting or "data_dir"
         self.paths = {result["config"].get(path_setting) for result in self.results}
+        # The non-default settings of every run that has them. Lookups use them as the defaults.
         self.shared_changes = frozenset(
             (name, value)
             for name, value in {change for key in self.index for change in key.changes}
@@ -175,7 +168,7 @@ class ResultSet:
                 f"{', '.join(sorted(copies))}); keep them in separate directories"
             )
 
-        self.studies: dict[tuple[str, str], Record] = {}
+        self.studies: dict[tuple[str, str], Record] = {}  # by study name and method name
         for study in studies:
             key = get_record_key(study, dataset_fingerprint)
             if key == self.get_key(MAIN_SPLIT, key.method_name) and self.has_data_and_code(study):

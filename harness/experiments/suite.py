@@ -81,7 +81,13 @@ def build_tables(records: list[Record]) -> dict[str, Rows]:
         if len(runs := frame[frame.protocol == protocol]):
             methods = [*BASELINES, *sorted(set(runs.method) - set(BASELINES))]
             accuracies = runs.pivot_table("accuracy", "table", "method")[methods]
-            summary += [[protocol, *summarize_method(runs, accuracies, name)] for name in methods]
+            for method in methods:
+                own = runs[runs.method == method]
+                means = own.groupby("table")[list(METRIC_TITLES)].mean().mean()
+                gaps = accuracies[method] - accuracies[LIGHTGBM]
+                worst = f"{gaps.min():+.1f} ({gaps.idxmin()})" if gaps.any() else "-"
+                scores = means.map("{:.1f}".format).replace("nan", "-")
+                summary.append([protocol, method, str(own.seed.nunique()), *scores, worst])
             tables[f"Accuracy under {protocol}"] = build_accuracy_table(runs, accuracies)
     for metric_name, title, template in LABEL_METRICS:
         for protocol in LABEL_PROTOCOLS:
@@ -118,15 +124,6 @@ def compute_label_scores(runs: "pd.DataFrame", metric_name: str) -> "pd.DataFram
     log_errors = runs.assign(rmse=np.log(runs.rmse)).pivot_table("rmse", *axes)
     log_ratios = log_errors.sub(log_errors[WEIGHTED, 0], axis=0)
     return np.exp(append_means(log_ratios[[RIDGE, *LABEL_METHODS]]))
-
-
-def summarize_method(runs: "pd.DataFrame", accuracies: "pd.DataFrame", method: str) -> list[str]:
-    """Return its name, seed count, mean metrics and worst difference from LightGBM."""
-    runs = runs[runs.method == method]
-    means = runs.groupby("table")[list(METRIC_TITLES)].mean().mean().map("{:.1f}".format)
-    differences = accuracies[method] - accuracies[LIGHTGBM]
-    worst = f"{differences.min():+.1f} ({differences.idxmin()})" if differences.any() else "-"
-    return [method, str(runs.seed.nunique()), *means.replace("nan", "-"), worst]
 
 
 def build_accuracy_table(runs: "pd.DataFrame", accuracies: "pd.DataFrame") -> Rows:
