@@ -17,7 +17,7 @@ from cda_toolkit import plots, storage
 from . import cli, tables
 from .datasets import DATASETS
 from .experiments import suite
-from .experiments.keys import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
+from .experiments.plan import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
 from .experiments.results import Record, ResultSet, compute_mean_accuracy, list_accuracies
 from .settings import Settings
 

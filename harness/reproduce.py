@@ -14,9 +14,8 @@ import cda
 
 from . import cli, data, figures
 from .datasets import DATASETS
-from .experiments import keys, local, results
-from .experiments.keys import MAIN_SPLIT, METHOD_NAMES, PAPER, TABLES
-from .experiments.runs import Run, create_run
+from .experiments import local, plan, results
+from .experiments.plan import MAIN_SPLIT, METHOD_NAMES, PAPER, TABLES, Run, create_run
 from .images.faces import find_faces_directory
 from .run import directories, provenance
 from .sweep import Sweep, create_parser, parse_forwarded_flags
@@ -62,26 +61,18 @@ def iterate_remaining_studies(sweep: Sweep, overrides: Mapping[str, Any]) -> Ite
     finished = {(study["study"], results.get_record_key(study)): study for study in stored}
     for dataset, (study_name, method_name) in product(sweep.fingerprints, STUDIES):
         run = create_run(dataset, MAIN_SPLIT, method_name, 0, output_directory, **overrides)
-        study = finished.get((study_name, keys.get_key(run.settings)))
+        study = finished.get((study_name, plan.get_key(run.settings)))
         if not study or (study_name == "history" and not study["t-SNE"]):
             code = provenance.get_fingerprint(run.settings.to_dict())[: directories.HASH_LENGTH]
             directory = output_directory / f"{run.directory.name}-{study_name}-code-{code}"
             yield Run("experiments.studies", (study_name, *run.arguments), directory, run.settings)
 
 
-def select_available_dataset(dataset: str, data_dir: str | None) -> str:
-    """Return `dataset`, or fgnet in place of faces if `data_dir` lacks that unreleased data set."""
-    if dataset != "faces" or find_faces_directory(data.DataConfig(dataset, data_dir=data_dir)):
-        return dataset
-    print("There is no Face Age Synthesis directory, so FG-NET runs, as fgnet.", file=sys.stderr)
-    return "fgnet"
-
-
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = create_parser("bash reproduce.sh [DATASET]", __doc__)
     parser.add_argument(
-        "--datasets", nargs="+", choices=keys.PAPER_DATASETS, default=DEFAULT_DATASETS
+        "--datasets", nargs="+", choices=plan.PAPER_DATASETS, default=DEFAULT_DATASETS
     )
     full_help = "every method and split with three seeds (default: on a GPU or with --slurm)"
     parser.add_argument("--full", action=BooleanOptionalAction, help=full_help)
@@ -90,8 +81,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.full is None:
         device = overrides.get("device", "auto")
         options.full = options.slurm is not None or "cuda" in local.assign_devices(device, 1)[0]
-    data_dir = overrides.get("data_dir")
-    datasets = [select_available_dataset(name, data_dir) for name in options.datasets]
+    datasets, data_config = options.datasets, data.DataConfig(data_dir=overrides.get("data_dir"))
+    if "faces" in datasets and not find_faces_directory(data_config):  # it was never released
+        print(
+            "There is no Face Age Synthesis directory, so FG-NET runs, as fgnet.", file=sys.stderr
+        )
+        datasets = ["fgnet" if name == "faces" else name for name in datasets]
 
     sweep = Sweep(iterate_runs(datasets, options.full, options.out, overrides), options)
     studies = list(iterate_remaining_studies(sweep, overrides))

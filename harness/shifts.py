@@ -22,7 +22,7 @@ from cda_toolkit.settings import RUNTIME_OPTIONS
 from . import cli, data
 from .arguments import Parser, parse_overrides, parse_settings
 from .datasets import adopt_task
-from .experiments.keys import format_arguments
+from .experiments.plan import format_arguments
 from .experiments.results import SHIFTS_DATASET
 from .run import pipeline
 from .settings import Settings

@@ -22,8 +22,7 @@ from . import cli, data, registry, tables
 from .arguments import COMMAND_FLAGS, Parser, parse_overrides
 from .datasets import DATASETS, load_dataset
 from .experiments import local, results, slurm
-from .experiments.keys import MAIN_SPLIT, TITLES, get_method
-from .experiments.runs import LOG_NAME, Run, create_run
+from .experiments.plan import LOG_NAME, MAIN_SPLIT, TITLES, Run, create_run, get_key, get_method
 from .images.backbones import Backbone
 from .run import directories, pipeline
 
@@ -64,7 +63,8 @@ class Sweep:
         self.index = results.load_results(*self.options.reuse, current_only=self.options.out)
 
     def find_result(self, run: Run) -> results.Record | None:
-        return run.find_result(self.index, self.fingerprints.get(run.settings.dataset))
+        key = get_key(run.settings, self.fingerprints.get(run.settings.dataset))
+        return self.index.get(key, {}).get(run.settings.seed)
 
     def prepare_dataset(self, dataset: str, runs: Sequence[Run]) -> str | None:
         """Download and check `dataset` and its backbone, and return its `dataset_fingerprint`.

@@ -13,9 +13,9 @@ from cda_toolkit.report import ORIGINS, format_percent
 from . import cli, data
 from .arguments import Parser
 from .datasets import DATASETS
-from .experiments import claims, keys, markup, results, suite
-from .experiments.keys import MAIN_SPLIT, TITLES
+from .experiments import claims, markup, plan, results, suite
 from .experiments.markup import Rows, render_markdown
+from .experiments.plan import MAIN_SPLIT, TITLES
 from .experiments.results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
 
 DRIFT_BENCHMARKS = [name for name, dataset in DATASETS.items() if dataset.is_drift_benchmark]
@@ -68,7 +68,7 @@ def format_provenance(result_set: ResultSet) -> str:
     if result_set.dataset_fingerprint:
         facts["Files"] = set(map(str, result_set.paths))
     if result_set.shared_changes:
-        facts["Every run has"].add(" ".join(keys.format_arguments(result_set.shared_changes)))
+        facts["Every run has"].add(" ".join(plan.format_arguments(result_set.shared_changes)))
     return " ".join(f"{label}: {'; '.join(sorted(values))}." for label, values in facts.items())
 
 
@@ -80,10 +80,10 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
     notes = f"Accuracy (%) of the last checkpoint {scored_on}: {CELL_LEGEND}."
     if uses_splits(dataset, result_set.shared_changes):
         notes += " A method that reads no probes has one run for S1 to S4."
-        tables = {title: build_split_table(result_set, title) for title in keys.TABLES}
+        tables = {title: build_split_table(result_set, title) for title in plan.TABLES}
     else:
         tables = {"Methods": [["", "accuracy"]]}
-        for name in dict.fromkeys([*keys.MAIN_METHODS, *TITLES]):
+        for name in dict.fromkeys([*plan.MAIN_METHODS, *TITLES]):
             if method_results := result_set.get_results(MAIN_SPLIT, name):
                 tables["Methods"].append([TITLES[name], format_cell(method_results)])
     notes += f" {format_provenance(result_set)}"
@@ -103,20 +103,20 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
     return {f"{result_set.name}.md": markdown, f"{result_set.name}.tex": latex}
 
 
-def uses_splits(dataset: str, changes: keys.SettingValues) -> bool:
+def uses_splits(dataset: str, changes: plan.SettingValues) -> bool:
     return DATASETS[dataset].has_splits and "sources" not in dict(changes)
 
 
 def build_split_table(result_set: ResultSet, title: str) -> Rows:
-    """Return a table of `keys.TABLES`: a row for each method, and a column for each split.
+    """Return a table of `plan.TABLES`: a row for each method, and a column for each split.
 
     An unplanned split is shown if a method ran on it, other than the two that
     several tables share. A row has a mean only if it has every split shown.
     """
-    method_names, planned_splits = keys.TABLES[title]
+    method_names, planned_splits = plan.TABLES[title]
     if title == "Methods":  # it also has any unplanned method
         stored_names = {key.method_name for key in result_set.index}
-        method_names = [*method_names, *sorted(stored_names - set(keys.METHOD_NAMES))]
+        method_names = [*method_names, *sorted(stored_names - set(plan.METHOD_NAMES))]
     specific_names = [name for name in method_names if name not in ("cda", "source-only")]
     specific_keys = [result_set.get_key(*cell) for cell in product(data.SPLITS, specific_names)]
     stored_splits = {key.split for key in specific_keys if key in result_set.index}
@@ -132,13 +132,13 @@ def build_split_table(result_set: ResultSet, title: str) -> Rows:
 def build_other_settings_table(result_set: ResultSet) -> Rows:
     """Return the experiments with non-default settings, which the other tables leave out."""
 
-    def get_sort_key(key: keys.ExperimentKey) -> tuple[object, ...]:
+    def get_sort_key(key: plan.ExperimentKey) -> tuple[object, ...]:
         return key.method_name, sorted(dict(key.changes)), sorted(key.changes), key.split
 
     rows = [["", "with", "split", "accuracy"]]
     for key in sorted(result_set.index, key=get_sort_key):
         if changes := key.changes - result_set.shared_changes:
-            flags = " ".join(keys.format_arguments(changes))
+            flags = " ".join(plan.format_arguments(changes))
             split = key.split if uses_splits(key.dataset, key.changes) else "-"
             rows.append([TITLES[key.method_name], flags, split, format_cell(result_set.index[key])])
     return rows

@@ -15,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import Rows, shuffle_indices
-from .ensemble import Ensemble, fit_ensemble
+from .ensemble import Ensemble, fit_ensemble, fit_rescaler
 from .layout import Layout, fit_recency_weights
 from .linear import MIN_PROBABILITY, LinearModel, compress_if_sparse, fit_linear_model
 from .predictor import Predictor
 from .pseudo_labels import GateEvidence, generate_pseudo_labels
-from .rescaling import fit_rescaler
 from .self_training import Student, fit_student
 from .trees import ExtraTrees, fit_extra_trees
 

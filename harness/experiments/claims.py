@@ -8,9 +8,9 @@ from functools import partial
 from statistics import fmean, stdev
 
 from .. import data
-from . import keys
-from .keys import ABLATIONS, COMPARISON_METHODS, MAIN_SPLIT, PAPER, PAPER_BASELINE, TITLES
+from . import plan
 from .markup import render_markdown
+from .plan import ABLATIONS, COMPARISON_METHODS, MAIN_SPLIT, PAPER, PAPER_BASELINE, TITLES
 from .results import NOT_RUN, ResultsBySeed, ResultSet, compute_mean_accuracy, list_accuracies
 
 SIGNIFICANCE_LEVEL = 0.05
@@ -29,7 +29,7 @@ Comparisons = Mapping[str, Sequence[float]]
 
 def format_page(result_sets: Sequence[ResultSet]) -> str | None:
     """Return the table of verdicts, or None if no data set has the runs for any claim."""
-    columns = {s.name: evaluate_claims(s) for s in result_sets if s.dataset in keys.PAPER_DATASETS}
+    columns = {s.name: evaluate_claims(s) for s in result_sets if s.dataset in plan.PAPER_DATASETS}
     names = [name for name, verdicts in columns.items() if set(verdicts.values()) != {NOT_RUN}]
     if not names:
         return None

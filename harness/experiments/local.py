@@ -10,11 +10,12 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,9 +24,30 @@ import cda
 
 from ..run.pipeline import read_data
 from ..settings import Settings
-from .runs import Outcomes, Run, build_module_command
+from .plan import Run
 
 JOB_DONE = b"\0done\n"  # a worker's reply; its imports may have printed other lines before it
+
+# Each run when it ends, with the reason for its failure or None. Closing it stops the other runs.
+Outcomes = Generator[tuple[Run, str | None], None, None]
+
+
+def build_module_command(module: str, thread_count: int, device: str = "") -> list[str]:
+    """Return the argv that runs `harness.MODULE`, on any node that has these files.
+
+    If `device` is cuda:N, only that GPU is visible to the process, so it opens no other.
+    """
+    root = Path(__file__).parents[str(__package__).count(".") + 1]
+    harness_package = str(__package__).rpartition(".")[0]
+    python_path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    environment = [f"OMP_NUM_THREADS={thread_count}", f"PYTHONPATH={python_path}"]
+    if device.startswith("cuda:"):
+        gpu = device.removeprefix("cuda:")
+        if visible_gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            gpu = visible_gpus.split(",")[int(gpu)]
+        environment.append(f"CUDA_VISIBLE_DEVICES={gpu}")
+    # -P: a data.py in the working directory must not be imported in place of ours.
+    return ["env", *environment, sys.executable, "-P", "-m", f"{harness_package}.{module}"]
 
 
 def assign_devices(device: str, job_count: int | None, is_large: bool = False) -> list[str]:

@@ -16,8 +16,8 @@ from cda_toolkit.settings import PATH_SETTINGS
 from ..datasets import DATASETS
 from ..run import provenance
 from ..settings import Settings
-from . import keys
-from .keys import MAIN_SPLIT, ExperimentKey
+from . import plan
+from .plan import MAIN_SPLIT, ExperimentKey
 
 SHIFTS_DATASET = "emnist"  # that `harness.shifts` transforms
 RECORD_PATTERNS = storage.RESULT, "*-seed*.json", "*study.json"  # at any depth
@@ -51,7 +51,7 @@ def is_current(record: Record) -> bool:
 
 
 def get_record_key(record: Record, dataset_fingerprint: str | None = None) -> ExperimentKey:
-    return keys.get_key(Settings.from_dict(record["config"]), dataset_fingerprint)
+    return plan.get_key(Settings.from_dict(record["config"]), dataset_fingerprint)
 
 
 def load_results(*directories: Path, current_only: Path | None = None) -> ResultIndex:
@@ -73,7 +73,7 @@ def add_result(index: ResultIndex, result: Record, path: Path, accepts_other_cod
         fingerprint = result["data"]["fingerprint"]
         if not (accepts_other_code or is_current(result)):
             return
-        results_by_seed = index.setdefault(keys.get_key(settings, result["data"]["folder"]), {})
+        results_by_seed = index.setdefault(plan.get_key(settings, result["data"]["folder"]), {})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a result of this program ({error})") from error
     first = results_by_seed.setdefault(settings.seed, result)
@@ -171,23 +171,21 @@ class ResultSet:
         self.studies: dict[tuple[str, str], Record] = {}  # by study name and method name
         for study in studies:
             key = get_record_key(study, dataset_fingerprint)
-            if key == self.get_key(MAIN_SPLIT, key.method_name) and self.has_data_and_code(study):
+            if key != self.get_key(MAIN_SPLIT, key.method_name):
+                continue
+            code_fingerprints = {result["revision"]["method"] for result in self.results}
+            has_code = is_current(study) or study["revision"]["method"] in code_fingerprints
+            if has_code and (not dataset_fingerprint or study["config"]["data_dir"] in self.paths):
                 self.studies[study["study"], key.method_name] = study
-
-    def has_data_and_code(self, study: Record) -> bool:
-        if self.dataset_fingerprint and study["config"]["data_dir"] not in self.paths:
-            return False
-        code_fingerprints = {result["revision"]["method"] for result in self.results}
-        return is_current(study) or study["revision"]["method"] in code_fingerprints
 
     def get_key(self, split: str, method_name: str, **changes: Any) -> ExperimentKey:
         """Return the key with the method's defaults, then `shared_changes`, then `changes`."""
         overrides = dict(self.shared_changes) | changes
         settings = frozenset(
             (name, overrides.get(name, default))
-            for name, default in keys.get_default_settings(self.dataset, method_name)
+            for name, default in plan.get_default_settings(self.dataset, method_name)
         )
-        split = keys.get_canonical_split(split, method_name)
+        split = plan.get_canonical_split(split, method_name)
         return ExperimentKey(self.dataset, split, method_name, settings, self.dataset_fingerprint)
 
     def get_results(self, split: str, method_name: str, **changes: Any) -> ResultsBySeed:

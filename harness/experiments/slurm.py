@@ -12,7 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .runs import Outcomes, Run, build_module_command
+from .local import Outcomes, build_module_command
+from .plan import Run
 
 DEFAULT_OPTIONS = {"name": "cda", "timeout_min": 240, "cpus_per_task": 1, "mem_gb": 6}
 MAX_ARRAY_SIZE = 1000  # Slurm's default limit

@@ -7,9 +7,9 @@ import pytest
 
 import data
 from harness import reproduce
-from harness.experiments import claims, keys
+from harness.experiments import claims, plan
+from harness.experiments.plan import create_run
 from harness.experiments.results import ResultSet
-from harness.experiments.runs import create_run
 
 SEED_OFFSETS = 0.0, 0.3, -0.3
 QUEUE_CLAIM = "accuracy rises, then falls, with queue size"
@@ -20,7 +20,7 @@ def evaluate_plan(get_accuracy, studies=None, extra_runs=()):
     index = {}
     for run in *reproduce.iterate_runs(["emnist"], False, Path("runs"), {}), *extra_runs:
         settings = run.settings
-        key = keys.get_key(settings)
+        key = plan.get_key(settings)
         offset = SEED_OFFSETS[(settings.seed + len(key.method_name)) % 3]
         index.setdefault(key, {})[settings.seed] = {
             "accuracy": get_accuracy(settings, key.method_name) + offset,

@@ -32,9 +32,9 @@ import data
 from cda_toolkit import storage
 from harness import registry, reproduce, sweep, tables
 from harness.arguments import parse_settings
-from harness.experiments import keys, local, slurm
+from harness.experiments import local, plan, slurm
+from harness.experiments.plan import LOG_NAME, Run, create_run
 from harness.experiments.results import ResultSet
-from harness.experiments.runs import LOG_NAME, Run, create_run
 from harness.predict import Classifier
 from harness.run import pipeline
 from harness.settings import resolve_settings
@@ -227,7 +227,7 @@ def test_worker_sees_only_its_gpu(monkeypatch, visible_gpus, expected):
     [
         name
         for name in registry.discover_methods()
-        if keys.get_canonical_split("P2S4", name) != "P2S4"
+        if plan.get_canonical_split("P2S4", name) != "P2S4"
     ],
 )
 def test_method_without_probes_trains_identically_on_s1_and_s4(method):
@@ -276,8 +276,8 @@ def test_plan_fills_exactly_the_table_cells():
     index = {}
     for run in reproduce.iterate_runs(["emnist"], False, Path("runs"), {}):
         result = {"accuracy": 1, "config": run.settings.to_dict(), "data": {"fingerprint": ""}}
-        index.setdefault(keys.get_key(run.settings), {})[run.settings.seed] = result
-    for title, (_, splits) in keys.TABLES.items():
+        index.setdefault(plan.get_key(run.settings), {})[run.settings.seed] = result
+    for title, (_, splits) in plan.TABLES.items():
         header, *rows = tables.build_split_table(ResultSet(index, "emnist"), title)
         assert [name for name in header if name in data.SPLITS] == list(splits)
         prefixes = ["1.0 ± 0.0 (3)" if split == "P2S1" else "1.0 " for split in splits]

@@ -12,9 +12,9 @@ from support import REPOSITORY, write_file
 
 from harness import registry, reproduce, tables
 from harness.datasets import DATASETS
-from harness.experiments import keys, results, studies, suite
+from harness.experiments import plan, results, studies, suite
+from harness.experiments.plan import create_run
 from harness.experiments.results import NOT_RUN, ResultSet
-from harness.experiments.runs import create_run
 from harness.settings import resolve_settings
 
 README = (REPOSITORY / "README.md").read_text("utf-8")
@@ -29,7 +29,7 @@ def write_result(
     accuracy, method_name="cda", split="P2S1", seed=0, fingerprint="f", dataset="emnist", **changes
 ):
     """Write a minimal result.json in the next numbered directory of runs/."""
-    flags = keys.build_run_flags(dataset, split, method_name, seed, **changes)
+    flags = plan.build_run_flags(dataset, split, method_name, seed, **changes)
     result = {
         "accuracy": accuracy,
         "config": resolve_settings(**flags).to_dict(),
@@ -138,7 +138,7 @@ def test_docs_report_matches_committed_results():
 @pytest.mark.parametrize("dataset", ["smallnorb", "emnist", "fgnet"])
 def test_committed_results_cover_plan_and_record_revision(committed_results, dataset):
     for run in reproduce.iterate_runs([dataset], False, Path("runs"), {"baseline": False}):
-        result = run.find_result(committed_results)
+        result = committed_results.get(plan.get_key(run.settings), {}).get(run.settings.seed)
         assert result and result["revision"]["source"], run.directory
     assert NOT_RUN not in (REPOSITORY / f"docs/report/{dataset}.md").read_text("utf-8")
 
@@ -165,8 +165,8 @@ def test_readme_late_label_accuracies_match_committed_results(row_name):
 
 @pytest.mark.parametrize("dataset", ["smallnorb", "emnist", "fgnet"])
 def test_tuned_value_is_interior_optimum_on_validation_data(committed_results, dataset):
-    for method_name in *keys.COMPARISON_METHODS, "paper-tuned":
-        setting = "own_loss" if method_name in keys.COMPARISON_METHODS else "lr"
+    for method_name in *plan.COMPARISON_METHODS, "paper-tuned":
+        setting = "own_loss" if method_name in plan.COMPARISON_METHODS else "lr"
         accuracies = {
             dict(key.settings)[setting]: results_by_seed[0]["accuracy"]
             for key, results_by_seed in committed_results.items()
@@ -183,9 +183,9 @@ def test_changed_default_does_not_relabel_or_reuse_result(monkeypatch):
     index = results.load_results(Path("runs"))
     emnist = replace(DATASETS["emnist"], defaults={"probes": 5})
     monkeypatch.setitem(DATASETS, "emnist", emnist)
-    monkeypatch.setattr(keys, "get_default_settings", keys.get_default_settings.__wrapped__)
+    monkeypatch.setattr(plan, "get_default_settings", plan.get_default_settings.__wrapped__)
     assert results.load_results(Path("runs")) == index
-    assert not create_run("emnist", "P2S1", "cda", 0, Path("runs")).find_result(index)
+    assert plan.get_key(create_run("emnist", "P2S1", "cda", 0, Path("runs")).settings) not in index
     write_result(60)
     markdown = generate_page()
     assert "defaults | not run | 60.0 (1) |" in markdown
@@ -250,5 +250,5 @@ def test_drift_page_has_row_for_every_method_that_ran(dataset):
     write_result(44, "bcdm", dataset=dataset, steps=7)
     lines = generate_page("drift.md").splitlines()
     for accuracy, method_name in (11, "source-only"), (22, "mcc"), (33, "paper"), (44, "bcdm"):
-        rows = [line for line in lines if line.startswith(f"| {keys.TITLES[method_name]} |")]
+        rows = [line for line in lines if line.startswith(f"| {plan.TITLES[method_name]} |")]
         assert any(f"| {accuracy}.0 (1) |" in row for row in rows), method_name

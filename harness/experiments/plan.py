@@ -1,17 +1,20 @@
-"""What identifies an experiment: its data set, split, method name and other settings.
+"""The experiments: their method names and tables, the key of each, and the command of each run.
 
 A method name is a `--method` value, or one of `PAPER_VARIANTS`.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cda_toolkit.messages import Option
 
 from .. import data, registry
 from ..datasets import DATASETS, get_dataset
+from ..run import directories
 from ..settings import Settings, resolve_settings
 
 MAIN_SPLIT = "P2S1"  # every method runs on it, and the figures show it
@@ -31,6 +34,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[str]]] = {  # title: (method nam
     "Ablations": (("cda", *ABLATIONS), ["P1S1", "P2S1", "P3S1", "P4S1"]),
 }
 METHOD_NAMES = list(dict.fromkeys(name for names, _ in TABLES.values() for name in names))
+LOG_NAME = "log.txt"
 
 SettingValues = frozenset[tuple[str, Any]]  # (name, value) pairs
 
@@ -130,3 +134,50 @@ def format_arguments(values: Iterable[tuple[str, Any]]) -> list[str]:
         elif value is not None:
             arguments += [Option(name).format_flag(), str(value)]
     return arguments
+
+
+@dataclass(frozen=True)
+class Run:
+    """It runs outside the sweep's process, so that its crash cannot stop another run."""
+
+    module: str  # "cli" or "experiments.studies"
+    arguments: tuple[str, ...]  # without --out
+    directory: Path  # its --out, which also receives its log
+    settings: Settings
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.arguments, "--out", str(self.directory)]
+
+    @property
+    def log_path(self) -> Path:
+        return self.directory / LOG_NAME
+
+    def describe_failure(self, exit_status: int) -> str | None:
+        """Return the reason for a non-zero `exit_status`, from the log if possible, or None."""
+        if exit_status == 0:
+            return None
+        if exit_status < 0:
+            return f"killed by signal {-exit_status}"
+        log = self.log_path.read_text("utf-8", "replace") if self.log_path.is_file() else ""
+        lines = log.strip().splitlines()
+        return lines[-1] if lines else f"exit status {exit_status}"
+
+
+def create_run(
+    dataset: str, split: str, method_name: str, seed: int, output_directory: Path, **overrides: Any
+) -> Run:
+    """Return a run with the settings `overrides`, in a subdirectory of `output_directory`.
+
+    The subdirectory has the name that cda.py gives it, so each command finds the other's runs.
+    """
+    default_encoder = dict(get_default_settings(dataset, method_name))["encoder"]
+    if overrides.get("encoder", default_encoder) in ("auto", "cnn"):
+        overrides.pop("weights", None)  # they are for another of the sweep's data sets
+    flags = build_run_flags(dataset, split, method_name, seed, **overrides)
+    settings = resolve_settings(**flags)
+    values = settings.to_dict()
+    arguments = format_arguments((name, values[name]) for name in flags)
+    directory = output_directory / directories.format_directory_name(settings)
+    directories.check_outside_data(directory, settings)
+    return Run("cli", tuple(arguments), directory, settings)
