@@ -4,6 +4,7 @@ They are drawn from stored results and studies. A figure whose data is missing i
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -47,17 +48,15 @@ def create_panels(dataset: str, title: str, panel_count: int) -> tuple[Figure, S
 def plot_accuracy(result_set: ResultSet) -> bytes | None:
     """Each method's accuracy along the attribute, for one seed, since it selects the probes."""
     results = {name: result_set.get_results(MAIN_SPLIT, name) for name in MAIN_METHODS}
-    seeds = {seed for results_by_seed in results.values() for seed in results_by_seed}
-    if not seeds:
+    seed = min(chain(*results.values()), default=None)
+    if seed is None:
         return None
-    seed = min(seeds)
-    method_names = [name for name in MAIN_METHODS if seed in results[name]]
-    thin_line = {"lw": 0.8, "marker": ""}
-    styles = [
-        {"color": COLOURS[name], **(thin_line if name in COMPARISON_METHODS else {})}
-        for name in method_names
-    ]
-    shown = [results[name][seed] for name in method_names]
+    shown, styles = [], []
+    for name in MAIN_METHODS:
+        if seed in results[name]:
+            shown.append(results[name][seed])
+            thin_line = {"lw": 0.8, "marker": ""} if name in COMPARISON_METHODS else {}
+            styles.append({"color": COLOURS[name], **thin_line})
     return plots.plot_accuracy(shown, Settings.from_dict(shown[0]["config"]).title, styles)
 
 

@@ -21,6 +21,7 @@ from .run import directories, provenance
 from .sweep import Sweep, create_parser, parse_forwarded_flags
 
 DEFAULT_DATASETS = "smallnorb", "emnist", "faces"
+FACES_NOTE = "There is no Face Age Synthesis directory, so FG-NET runs, as fgnet."
 SEEDS = 0, 1, 2
 QUEUE_SIZES = 8, 4096, 16384  # V6 and the default give two more sizes
 STUDIES = [("benchmark", "source-only")]  # each study's name, and its method's
@@ -83,9 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.full = options.slurm is not None or "cuda" in local.assign_devices(device, 1)[0]
     datasets, data_config = options.datasets, data.DataConfig(data_dir=overrides.get("data_dir"))
     if "faces" in datasets and not find_faces_directory(data_config):  # it was never released
-        print(
-            "There is no Face Age Synthesis directory, so FG-NET runs, as fgnet.", file=sys.stderr
-        )
+        print(FACES_NOTE, file=sys.stderr)
         datasets = ["fgnet" if name == "faces" else name for name in datasets]
 
     sweep = Sweep(iterate_runs(datasets, options.full, options.out, overrides), options)

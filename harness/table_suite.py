@@ -40,8 +40,6 @@ from .registry import discover_methods
 MAX_BASELINE_CATEGORIES = 250
 RIDGE_PENALTIES = np.logspace(-6, 4, 21)
 
-Scores = Iterator[tuple[str, int, int, Record]]  # the method, its late labels' count, and the seed
-
 
 def split_table(table: pd.DataFrame, protocol: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the training rows, with blank labels where they are hidden, and the scored rows.
@@ -98,19 +96,15 @@ def encode_features(train: pd.DataFrame, test: pd.DataFrame) -> tuple[pd.DataFra
 
 
 def score_baseline(
-    method: str,
-    train: pd.DataFrame,
-    test: pd.DataFrame,
-    weights: Any = None,
-    **extra_features: pd.Series,
+    method: str, train: pd.DataFrame, test: pd.DataFrame, weights: Any = None, **features: pd.Series
 ) -> Record:
     """Fit a baseline to the labelled rows `train`, with its default settings, and score it.
 
-    Ridge regression takes the penalty of the lowest leave-one-out error.
+    `features` are further columns. Ridge takes the penalty of the lowest leave-one-out error.
     """
     from lightgbm import LGBMClassifier, LGBMRegressor
 
-    x, test_x = (part.assign(**extra_features) for part in encode_features(train, test))
+    x, test_x = (part.assign(**features) for part in encode_features(train, test))
     imputer = impute.SimpleImputer(strategy="median", add_indicator=True)
     encoder = compose.make_column_transformer(
         (preprocessing.OneHotEncoder(handle_unknown="ignore"), list(x.select_dtypes("category"))),
@@ -125,7 +119,7 @@ def score_baseline(
     else:
         model_type = LGBMRegressor if train.label.dtype == float else LGBMClassifier
         model = model_type(verbose=-1, n_jobs=1).fit(x, train.label, sample_weight=weights)
-    return score_model(model, test_x, test.label, start_time)
+    return {"method": method, "seed": 0} | score_model(model, test_x, test.label, start_time)
 
 
 def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int) -> Record:
@@ -144,23 +138,22 @@ def score_method(train: pd.DataFrame, test: pd.DataFrame, method: str, seed: int
     return record | compute_scores(probabilities, test.label) | {"decision": decision}
 
 
-def score_table(table: pd.DataFrame, protocol: str, options: Namespace) -> Scores:
+def score_table(table: pd.DataFrame, protocol: str, options: Namespace) -> Iterator[Record]:
     train, test = split_table(table.astype({"label": str}), protocol)
     for method in suite.BASELINES:
-        yield method, 0, 0, score_baseline(method, train.dropna(subset="label"), test)
+        yield score_baseline(method, train.dropna(subset="label"), test)
     if train.label.notna().all():  # the strongest weights that our own learner can give
         weights = MAX_WEIGHT_RATIO ** train.attribute.rank(pct=True)
-        record = score_baseline(RECENCY_BASELINE, train, test, weights / weights.mean())
-        yield RECENCY_BASELINE, 0, 0, record
+        yield score_baseline(RECENCY_BASELINE, train, test, weights / weights.mean())
     for method, seed in product(options.methods, options.seeds):
-        yield method, 0, seed, score_method(train, test, method, seed)
+        yield {"method": method, "seed": seed} | score_method(train, test, method, seed)
 
 
 def run_suite(
     parser: Parser,
     argv: Sequence[str] | None,
     protocols: Sequence[str],
-    score: Callable[[pd.DataFrame, str, Namespace], Scores],
+    score: Callable[[pd.DataFrame, str, Namespace], Iterator[Record]],
 ) -> None:
     """Run a suite's command: `score` each table under each protocol, and store every record."""
     parser.add_argument("directory", type=Path)
@@ -174,13 +167,10 @@ def run_suite(
     origin = {"commit": provenance.describe_revision()["commit"], "hardware": hardware}
     with warnings.catch_warnings(action="ignore"):
         for protocol, path in product(options.protocols, paths):
-            for method, label_count, seed, scores in score(
-                pd.read_parquet(path), protocol, options
-            ):
-                key = {"table": path.stem, "protocol": protocol, "label_count": label_count}
-                record = key | {"method": method, "seed": seed} | scores | origin
-                suite.store_record(options.out, record)
-                value = scores.get("accuracy", scores.get("rmse"))
+            for scores in score(pd.read_parquet(path), protocol, options):
+                record = {"table": path.stem, "protocol": protocol, "label_count": 0, **scores}
+                suite.store_record(options.out, record | origin)
+                value = record.get("accuracy", record.get("rmse"))
                 print(*suite.get_record_key(record), value, flush=True)
 
 

@@ -5,7 +5,7 @@ Shapes: N counts rows and D columns.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +26,9 @@ class Rows:
 
     def select(self, rows: Tensor) -> Self:
         """Return the rows at a mask or at indices."""
-        return replace(
-            self,
-            x=self.x[rows],
-            y=self.y[rows],
-            domains=self.domains[rows],
-            attribute=None if self.attribute is None else self.attribute[rows],
-            weights=None if self.weights is None else self.weights[rows],
-        )
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        selected: dict[str, Any] = {name: tensor[rows] for name, tensor in tensors.items()}
+        return replace(self, **selected)
 
     def normalize_weights(self, factors: Tensor | None = None) -> Tensor:
         """Return the weights of labelled rows, times any `factors` (N,), with a mean of 1.

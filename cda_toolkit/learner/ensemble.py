@@ -27,7 +27,7 @@ MIN_ROWS_PER_CLASS = 5  # for boosting; with fewer, extra trees do better
 MAX_BOOSTED_CLASS_COUNT = 200  # each then gets ten of `trees.MAX_TREE_COUNT`
 
 KNOT_COUNT = 33  # of the rescaler
-STRENGTH = 0.9  # below 1, so that distinct values stay distinct
+RESCALING_STRENGTH = 0.9  # below 1, so that distinct values stay distinct
 MAX_SAMPLE_SIZE = 4096
 MAX_TIED_FRACTION = 0.5  # a column with more rows at one value, such as an indicator, is unchanged
 
@@ -124,7 +124,7 @@ def fit_rescaler(labelled_x: Tensor, all_x: Tensor) -> Rescaler:
     for index, column in enumerate(columns):
         low, high = (np.searchsorted(labelled[column], knots[index], s) for s in ("left", "right"))
         targets = np.quantile(reference[column], (low + high) / (2 * labelled.shape[1]))
-        shifts[index] = STRENGTH * np.pad(targets - knots[index], (0, 1), "edge")
+        shifts[index] = RESCALING_STRENGTH * np.pad(targets - knots[index], (0, 1), "edge")
     state = {"lows": knots[:, :1], "spacings": np.diff(knots[:, :2]), "shifts": shifts}
     tensors = {name: torch.tensor(array, dtype=torch.float32) for name, array in state.items()}
     return Rescaler(tensors | {"columns": torch.from_numpy(columns)})

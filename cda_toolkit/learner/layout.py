@@ -15,6 +15,7 @@ from .pseudo_labels import order_domains, sample_rows
 MAX_CELL_COUNT = 256
 MIN_PERIOD_ROWS = 30
 MAX_LATE_ROWS = 400  # the residual model's cost is cubic in them
+
 MAX_WEIGHT_RATIO = 64  # between the labelled rows nearest to the target and the furthest
 GRID_SIZE = 129  # quantiles are rounded to this many levels
 MAX_VALIDATION_ROWS = 4000

@@ -228,20 +228,12 @@ def sample_rows(y: Tensor, domains: Tensor, seed: int) -> Tensor:
 
 
 def order_domains(x: Tensor, domains: Tensor, attribute_values: Tensor | None) -> list[int]:
-    """Sort the domains that have rows by `attribute_values`, or else by estimated position."""
+    """Sort the domains that have rows by `attribute_values`, or else along an Isomap embedding."""
     present = domains.unique()
-    if attribute_values is None:
-        row_limit = 4096 // len(present) + 1
-        positions = estimate_positions([x[domains == index][:row_limit] for index in present])
-    else:
-        positions = attribute_values[present]
-    return present[positions.argsort(stable=True)].tolist()
-
-
-def estimate_positions(xs: list[Tensor]) -> Tensor:
-    """Embed the domains on a line by Isomap, with the first at a negative position."""
-    rows = torch.cat(xs)
-    sizes = [len(x) for x in xs]
+    if attribute_values is not None:
+        return present[attribute_values[present].argsort(stable=True)].tolist()
+    xs = [x[domains == index][: 4096 // len(present) + 1] for index in present]
+    rows, sizes = torch.cat(xs), list(map(len, xs))
     nearest = [(rows - x[find_neighbours(x, rows, count=1)[:, 0]]).norm(dim=1) for x in xs]
     distances = torch.stack([part.mean(0) for part in torch.stack(nearest, 1).split(sizes)])
     paths = (distances + distances.T).double() ** 4  # so that shortest paths prefer short edges
@@ -249,7 +241,8 @@ def estimate_positions(xs: list[Tensor]) -> Tensor:
         paths = paths.minimum(paths[:, via, None] + paths[via])
     centring = torch.eye(len(xs)).double() - 1 / len(xs)
     positions = torch.linalg.eigh(-centring @ paths.square() @ centring).eigenvectors[:, -1]
-    return -positions if positions[0] > 0 else positions
+    positions = -positions if positions[0] > 0 else positions
+    return present[positions.argsort(stable=True)].tolist()
 
 
 def group_domains(y: Tensor, domains: Tensor, order: list[int]) -> list[Tensor]:

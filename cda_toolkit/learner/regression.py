@@ -129,7 +129,12 @@ class NumberTarget:
         errors = compute_forward_errors(source, seed)
         shares = torch.tensor(PRIOR_WEIGHTS) * (errors.min() / errors) ** ERROR_EXPONENT
         predictor.set_candidate_weights(shares)
-        discard_late_outliers(predictor, layout, errors.min())
+
+        if len(late := layout.late_rows):  # a shift of all late labels is not an outlier
+            p = predictor.predict_stack(layout.rows.x[late], layout.cells[late])
+            late_errors = (predictor.encode_labels(y[late]) - p)[:, 0]
+            references = torch.stack([-errors.min(), errors.min()])  # in case there is one label
+            layout.discard_labels(late[find_outliers(torch.cat([references, late_errors]))[2:]])
         scores = [f"{error * predictor.target_scale.abs():.3g}" for error in errors]
         choice = predictor.describe_candidates(scores)
         return predictor, f"Chose {choice} on the last third of the source."
@@ -169,16 +174,6 @@ def find_outliers(values: Tensor) -> Tensor:
     rank = 1 + len(tail) // 100
     limit = OUTLIER_FACTOR * tail[rank] if rank < len(tail) else torch.inf
     return deviations > limit
-
-
-def discard_late_outliers(predictor: Predictor, layout: Layout, typical_error: Tensor) -> None:
-    """Discard the late labels whose errors are outliers. A shift of all of them is not one."""
-    late = layout.rows.select(layout.late_rows)
-    if len(late.y):
-        p = predictor.predict_stack(late.x, layout.cells[layout.late_rows])
-        errors = (predictor.encode_labels(late.y, 1) - p)[:, 0]
-        references = torch.stack([-typical_error, typical_error])  # in case there is only one label
-        layout.discard_labels(layout.late_rows[find_outliers(torch.cat([references, errors]))[2:]])
 
 
 def fit_label_scaling(source_y: Tensor, all_y: Tensor) -> State:

@@ -167,10 +167,7 @@ def estimate_gaussians(moments: Tensor, ridge: float | Tensor) -> tuple[Tensor, 
 
 
 def compute_logits(moments: Tensor, x: Tensor, ridge: float | Tensor) -> Tensor:
-    """Return the logits (N, K) of x (N, D) under a uniform prior; -1e9 for a class with no rows.
-
-    `moments` and `ridge` are as in `estimate_gaussians`.
-    """
+    """Return the logits (N, K) of x (N, D) under a uniform prior; -1e9 for a class with no rows."""
     means, covariance = estimate_gaussians(moments, ridge)
     weights = torch.cholesky_solve(means.mT, torch.linalg.cholesky_ex(covariance).L)
     is_absent = moments[..., None, moments.shape[-1] :, -1] == 0

@@ -52,20 +52,6 @@ class GraphedJob:
         self.graph.replay()
 
 
-def create_midway_trainer(sizes: Sizes, device: torch.device) -> methods.PaperMethod:
-    """Return a trainer at half of its steps, with full queues."""
-    config = cda.Config(batch_size=sizes.batch_size, queue_size=sizes.queue_size, device=device)
-    encoder = cda.Encoder(1, sizes.image_size, sizes.widths, sizes.feature_count, standardize=True)
-    model = cda.Model(encoder, sizes.feature_count, sizes.class_count, sizes.hidden_size)
-    trainer = methods.PaperMethod(model, config)
-    for queue in trainer.children():
-        if isinstance(queue, cda.Queue):
-            queue.push(torch.rand_like(queue.e), torch.randint_like(queue.h, sizes.class_count))
-    trainer.step = config.steps // 2
-    trainer.schedule()
-    return trainer
-
-
 def make_encoder_job(trainer: methods.PaperMethod, *step_batches: cda.Batch) -> Callable[[], None]:
     """Run one update, and return a job that repeats only its passes through the encoder."""
     passes: list[tuple[Tensor, bool]] = []
@@ -88,8 +74,16 @@ def make_encoder_job(trainer: methods.PaperMethod, *step_batches: cda.Batch) -> 
 
 
 def prepare_step(sizes: Sizes, device: torch.device, uses_graph: bool = False) -> Benchmark:
-    """One update. Its lower bound is the encoder's passes on the same images."""
-    trainer = create_midway_trainer(sizes, device)
+    """One update, midway and with full queues. Its lower bound is its encoder passes."""
+    config = cda.Config(batch_size=sizes.batch_size, queue_size=sizes.queue_size, device=device)
+    encoder = cda.Encoder(1, sizes.image_size, sizes.widths, sizes.feature_count, standardize=True)
+    model = cda.Model(encoder, sizes.feature_count, sizes.class_count, sizes.hidden_size)
+    trainer = methods.PaperMethod(model, config)
+    for queue in trainer.children():
+        if isinstance(queue, cda.Queue):
+            queue.push(torch.rand_like(queue.e), torch.randint_like(queue.h, sizes.class_count))
+    trainer.step = config.steps // 2
+    trainer.schedule()
 
     def draw_batch(size: int) -> cda.Batch:
         x = torch.rand(size, 1, sizes.image_size, sizes.image_size, device=device)
