@@ -79,6 +79,7 @@ def test_regressor_and_lightgbm_fit_and_predict_equal_shapes(monkeypatch):
     assert measured["predict"]().shape == reference["LightGBM"]().shape == (7,)
 
 
+@pytest.mark.slow
 def test_walk_forward_and_reference_predict_equal_row_counts():
     measured, reference = interfaces.prepare_walk_forward(200, CPU)
     assert count_samples(measured, Predictor) == count_samples(reference, Predictor)
@@ -90,6 +91,7 @@ def run_gpu_check(python):
     return subprocess.run(argv, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_gpu_check_fails_without_gpu():
     process = run_gpu_check(sys.executable)
     assert process.returncode == 1 and "no CUDA device" in process.stderr

@@ -95,6 +95,7 @@ def test_sweep_continues_after_failure_and_repeats_only_remaining_runs(run_sweep
     assert "made from other files" in run_sweep(flags)[1]
 
 
+@pytest.mark.slow
 def test_runs_sharing_worker_match_single_runs_and_have_separate_logs(run_sweep, run_command):
     methods = "trajectory", "cida", "cda"
     flags = f"--datasets smallnorb --methods {' '.join(methods)} --seeds 0 1 --steps 3 --jobs 1"
@@ -112,6 +113,7 @@ def test_runs_sharing_worker_match_single_runs_and_have_separate_logs(run_sweep,
         assert load_result(directory)["threads"] == thread_count
 
 
+@pytest.mark.slow
 def test_killed_worker_fails_only_its_current_job(run_sweep, monkeypatch):
     def make_job(steps, directory):
         arguments = f"{COMMON_FLAGS} --dataset smallnorb --steps {steps}".split()
@@ -142,6 +144,7 @@ def test_worker_reads_data_again_only_for_other_data_settings(monkeypatch):
     assert seeds == [0, 0, 1, 0] and calls == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop_signal", "expected_status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
@@ -285,6 +288,7 @@ def test_plan_fills_exactly_the_table_cells():
             assert all(map(str.startswith, row[1:], prefixes))
 
 
+@pytest.mark.slow
 def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
     iterate_all_runs = reproduce.iterate_runs
 
@@ -309,6 +313,7 @@ def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
 # ---------------------------------------------------------------------------------- Slurm
 
 
+@pytest.mark.slow
 @needs_package("submitit")
 def test_sweep_runs_through_submitit(run_sweep):
     status, output = run_sweep("--datasets smallnorb --steps 2 --slurm cluster=local timeout_min=5")
@@ -316,6 +321,7 @@ def test_sweep_runs_through_submitit(run_sweep):
     assert load_result(next(Path().glob("runs/smallnorb-*")))["config"]["steps"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pkill"), reason="needs pkill")
 @needs_package("submitit")
 def test_preempted_slurm_job_saves_and_is_requeued(run_sweep, monkeypatch):

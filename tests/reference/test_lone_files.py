@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from cda_toolkit import storage
 
 RUNTIME_DISTRIBUTIONS = "torch", "torchvision", "numpy"
 COMMON_FLAGS = "--dataset glyphs --steps 4 --batch-size 8 --seed 1 --device cpu"
-VARIANTS = "--method cda", "--method source-only", "--paper"
 TRAINING_SCRIPT = """
 import importlib.util, sys, torch, cda
 for name in "tqdm", "matplotlib", "pandas", "sklearn", "scipy", "pyarrow", "harness", "cda_toolkit":
@@ -38,23 +38,30 @@ def collect_requirements(names):
     return collected
 
 
-def create_isolated_runner(root, file_names, distributions):
-    """Copy `file_names` to `root`/copy, and return a function that runs Python there.
-
-    That Python cannot import a third-party module unless `distributions` require it.
-    """
+@cache
+def list_blocked_modules(distributions):
+    """Return our other packages, and each installed module that `distributions` do not require."""
     allowed = collect_requirements(distributions)
     blocked = {"harness", "methods", "cda_toolkit"} | {
         module
         for module, owners in metadata.packages_distributions().items()
         if allowed.isdisjoint(map(canonicalize_name, owners))
     }
-    blocked -= {*sys.stdlib_module_names, "cda", "data"}
+    return sorted(blocked - {*sys.stdlib_module_names, "cda", "data"})
+
+
+def create_isolated_runner(root, file_names, distributions):
+    """Copy `file_names` to `root`/copy, and return a function that runs Python there.
+
+    That Python cannot import a third-party module unless `distributions` require it.
+    """
     for name in "copy", "site":
         (root / name).mkdir()
     for name in file_names:
         shutil.copy(REPOSITORY / name, root / "copy")
-    blocker = f"import sys; sys.modules.update(dict.fromkeys({sorted(blocked)}))"
+    blocker = (
+        f"import sys; sys.modules.update(dict.fromkeys({list_blocked_modules(distributions)}))"
+    )
     (root / "site/sitecustomize.py").write_text(blocker)
     environment = {"PYTHONPATH": str(root / "site"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
@@ -71,8 +78,13 @@ def run_python(tmp_path):
     return create_isolated_runner(tmp_path, ["cda.py", "data.py"], RUNTIME_DISTRIBUTIONS)
 
 
-def test_weights_are_bit_identical_to_those_of_harness(run_python, run_command):
-    all_flags = [f"{COMMON_FLAGS} {variant}" for variant in VARIANTS]
+@pytest.mark.parametrize(
+    "variants",
+    [["--method cda"], pytest.param(["--method source-only", "--paper"], marks=pytest.mark.slow)],
+    ids=", ".join,
+)
+def test_weights_are_bit_identical_to_those_of_harness(run_python, run_command, variants):
+    all_flags = [f"{COMMON_FLAGS} {variant}" for variant in variants]
     process = run_python("-c", TRAINING_SCRIPT, torch.get_num_threads(), *all_flags)
     assert process.returncode == 0, process.stderr
     states = torch.load("copy/all.pt", weights_only=True)

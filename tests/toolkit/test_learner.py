@@ -70,6 +70,7 @@ def test_row_without_attribute_is_predicted_at_latest_value():
     assert (expected.argmax(1) == (rows.x[:, 0] > 1.5)).float().mean() > 0.8
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(0, ROW_COUNT - 1), st.sampled_from([0, 1400]))
 def test_adding_or_blanking_one_label_changes_few_predictions(index, late_count):
@@ -92,6 +93,7 @@ def test_noise_columns_cost_little_accuracy(seed, noise_count):
     assert compute_accuracy(predictor, rows.select(TIME >= 0.7)) > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("class_count", [101, 250])
 def test_many_classes_are_learned_from_one_column(class_count):
     x = torch.rand(25 * class_count, 1)
@@ -112,6 +114,7 @@ def test_late_labels_choose_centring_under_an_offset():
     assert compute_accuracy(fit.predictor, rows.select(periods > 0)) > 0.73  # the optimum is 0.77
 
 
+@pytest.mark.slow
 def test_late_labels_overrule_the_gate():
     """Self-training follows the clusters, but their classes have stayed where they were."""
     x, y, domains, values = make_domains(make_rotation_sampler(6, 2.0))
@@ -134,6 +137,7 @@ def test_probabilities_are_calibrated_after_late_labels():
     assert confidence == pytest.approx(compute_accuracy(predictor, later), abs=0.06)
 
 
+@pytest.mark.slow
 def test_exported_predictor_follows_the_device_of_its_input():
     x, y, domains, values = make_domains(make_rotation_sampler(2, 1.0))
     is_labelled = (domains < 2) | (torch.arange(len(y)) % 100 == 0)
@@ -174,6 +178,7 @@ def test_predictor_restores_from_tensors_that_hold_no_row():
     assert not torch.isin(x, stored_values).all(1).any()
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(-1, 3), st.integers(0, 5)), max_size=40), st.booleans())
 def test_any_small_pattern_of_labels_gives_probabilities(pairs, has_attribute):

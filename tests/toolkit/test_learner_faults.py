@@ -32,7 +32,7 @@ def test_separating_float32_column_is_used_among_many():
     assert fit_model(X[:400], y[:400], None).score(X[400:], y[400:]) == 1
 
 
-@pytest.mark.parametrize("class_count", [2, 5])
+@pytest.mark.parametrize("class_count", [2, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rarely_nonzero_column_decides_its_class(class_count, sign):
     X, rng = make_frame(12_000), np.random.default_rng(1)
@@ -61,6 +61,7 @@ def test_rows_grouped_by_class_predict_as_well_as_shuffled_rows(attribute):
     assert fit_model(train, y[order], attribute).score(X[2000:], y[2000:]) > 0.69  # at best 0.73
 
 
+@pytest.mark.slow
 def test_sensor_is_used_after_an_outage_and_a_leak_is_not_relied_on():
     X = make_frame(2000)
     y = (X.signal + X.noise > 0).astype(float)
@@ -93,6 +94,7 @@ def test_decision_does_not_claim_that_a_large_offset_is_harmless():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dominant_class", ["k0", "k1", "k2", "k3"])
 def test_dominant_class_in_unlabelled_rows_costs_little(real_data, dominant_class):
     table = pd.read_parquet(real_data / "tables/keystroke.parquet")

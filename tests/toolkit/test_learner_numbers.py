@@ -55,6 +55,7 @@ def compute_later_rmse(predictions, rows):
     return float((predictions - rows.y)[IS_LATER].square().mean().sqrt())
 
 
+@pytest.mark.slow
 def test_error_falls_with_late_labels_under_drift_of_offset_and_gain():
     rows = make_rows()
     rows = replace(rows, y=rows.y * (1 + TIME) + 4 * TIME)
@@ -66,6 +67,7 @@ def test_error_falls_with_late_labels_under_drift_of_offset_and_gain():
     assert errors == sorted(errors, reverse=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @example(1.0, 1e9, 30)
 @example(1e-9, 0.0, 30)
@@ -135,6 +137,7 @@ def test_weak_trend_in_a_counter_is_not_extrapolated():
     assert compute_later_rmse(predict(hide_labels(rows, 0)), rows) < 0.3
 
 
+@pytest.mark.slow
 def test_thousands_of_collinear_columns_are_learned():
     factors = torch.randn(ROW_COUNT, 5)
     x = factors @ torch.randn(5, 2000) + 0.1 * torch.randn(ROW_COUNT, 2000)
@@ -159,6 +162,7 @@ def test_rows_in_an_outage_get_a_regressor_that_never_saw_the_column():
     assert (predictions - y)[~IS_LATER].std() < 0.15
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.floats(-9, 9) | st.just(torch.nan), st.integers(0, 5)), max_size=20),
@@ -175,6 +179,7 @@ def test_any_small_pattern_of_labels_gives_finite_numbers(pairs, column_count, h
     assert fit.decision.startswith("Chose ") and "nan" not in fit.decision
 
 
+@pytest.mark.slow
 def test_regressor_restores_exports_and_holds_no_row():
     rows = hide_labels(make_rows(), 30)
     random_state = torch.get_rng_state()
@@ -212,7 +217,7 @@ def test_equal_weights_give_the_unweighted_model(target, convert_labels, marker)
 
 
 @TARGETS
-@pytest.mark.parametrize("late_count", [0, 100, 700])
+@pytest.mark.parametrize("late_count", [0, pytest.param(100, marks=pytest.mark.slow), 700])
 def test_weights_decide_between_conflicting_labels(target, convert_labels, marker, late_count):
     """Half of the labels are inverted: of the late rows if there are any, and else of all rows."""
     rows = make_rows()
