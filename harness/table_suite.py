@@ -167,11 +167,13 @@ def run_suite(
     origin = {"commit": provenance.describe_revision()["commit"], "hardware": hardware}
     with warnings.catch_warnings(action="ignore"):
         for protocol, path in product(options.protocols, paths):
+            names = {"table": path.stem, "protocol": protocol, "label_count": 0}
+            records = []
             for scores in score(pd.read_parquet(path), protocol, options):
-                record = {"table": path.stem, "protocol": protocol, "label_count": 0, **scores}
-                suite.store_record(options.out, record | origin)
+                records.append(record := names | scores | origin)
                 value = record.get("accuracy", record.get("rmse"))
                 print(*suite.get_record_key(record), value, flush=True)
+            suite.store_records(options.out, records)
 
 
 @cli.exit_on_error()

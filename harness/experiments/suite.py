@@ -49,9 +49,9 @@ def load_records(directories: Iterable[Path]) -> list[Record]:
     return list({get_record_key(record): record for record in records}.values())
 
 
-def store_record(directory: Path, record: Record) -> None:
-    """Add `record` to the results in `directory`, in place of any with the same key."""
-    records = {get_record_key(each): each for each in [*load_records([directory]), record]}
+def store_records(directory: Path, added: list[Record]) -> None:
+    """Add records to the results in `directory`, in place of any with the same key."""
+    records = {get_record_key(each): each for each in load_records([directory]) + added}
     lines = [json.dumps(records[key]) + "\n" for key in sorted(records)]
     storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
 
