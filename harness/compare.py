@@ -13,7 +13,7 @@ from .experiments.claims import compute_paired_differences
 from .experiments.markup import Rows, render_markdown
 from .experiments.results import ResultsBySeed
 from .registry import BASELINE
-from .sweep import Grid, Sweep, add_grid_arguments, create_grid, create_parser
+from .sweep import Grid, Sweep, create_parser, parse_grid
 from .tables import CELL_LEGEND, format_cell
 
 LEGEND = (
@@ -37,13 +37,12 @@ def format_difference(differences: Sequence[float]) -> list[str]:
 
 def build_table(grid: Grid, sweep: Sweep) -> Rows:
     """Return a row for each task and method. A run that failed or scored nothing is excluded."""
-    index = sweep.load_results()
     experiments: dict[tuple[str, str], ResultsBySeed] = {}  # by task and method name
     for (dataset, split, method_name, seed), run in grid.items():
         if dataset in sweep.fingerprints:
             task = f"{dataset} {split}" if run.settings.has_split else dataset
             results = experiments.setdefault((task, method_name), {})
-            if (result := sweep.find_result(run, index)) and result["accuracy"] is not None:
+            if (result := sweep.find_result(run)) and result["accuracy"] is not None:
                 results[seed] = result
 
     rows = [["data", "method", "accuracy", f"difference from {BASELINE}", "95% interval"]]
@@ -57,10 +56,7 @@ def build_table(grid: Grid, sweep: Sweep) -> Rows:
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = create_parser(f"python -m {__package__}.compare", __doc__)
-    add_grid_arguments(parser, default_seeds=[0, 1, 2])
-    options, run_arguments = parser.parse_known_args(argv)
-    options.methods = [BASELINE, *options.methods]
-    grid = create_grid(options, run_arguments, filters_options=True)
+    grid, options = parse_grid(parser, argv, is_comparison=True)
     sweep = Sweep(grid.values(), options)
     if not options.dry_run:
         sweep.execute_runs()

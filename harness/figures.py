@@ -4,6 +4,7 @@ They are drawn from stored results and studies. A figure whose data is missing i
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -17,7 +18,7 @@ from cda_toolkit import plots, storage
 from . import cli, tables
 from .datasets import DATASETS
 from .experiments import suite
-from .experiments.keys import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
+from .experiments.plan import COMPARISON_METHODS, MAIN_METHODS, MAIN_SPLIT, PAPER, TITLES
 from .experiments.results import Record, ResultSet, compute_mean_accuracy, list_accuracies
 from .settings import Settings
 
@@ -47,17 +48,15 @@ def create_panels(dataset: str, title: str, panel_count: int) -> tuple[Figure, S
 def plot_accuracy(result_set: ResultSet) -> bytes | None:
     """Each method's accuracy along the attribute, for one seed, since it selects the probes."""
     results = {name: result_set.get_results(MAIN_SPLIT, name) for name in MAIN_METHODS}
-    seeds = {seed for results_by_seed in results.values() for seed in results_by_seed}
-    if not seeds:
+    seed = min(chain(*results.values()), default=None)
+    if seed is None:
         return None
-    seed = min(seeds)
-    method_names = [name for name in MAIN_METHODS if seed in results[name]]
-    thin_line = {"lw": 0.8, "marker": ""}
-    styles = [
-        {"color": COLOURS[name], **(thin_line if name in COMPARISON_METHODS else {})}
-        for name in method_names
-    ]
-    shown = [results[name][seed] for name in method_names]
+    shown, styles = [], []
+    for name in MAIN_METHODS:
+        if seed in results[name]:
+            shown.append(results[name][seed])
+            thin_line = {"lw": 0.8, "marker": ""} if name in COMPARISON_METHODS else {}
+            styles.append({"color": COLOURS[name], **thin_line})
     return plots.plot_accuracy(shown, Settings.from_dict(shown[0]["config"]).title, styles)
 
 
@@ -94,9 +93,9 @@ def plot_sensitivity(result_set: ResultSet) -> bytes | None:
     """Accuracy against the queue size, and against the number of probes."""
     title = f"{MAIN_SPLIT}; ± one standard deviation over seeds (no bar: one seed)"
     figure, (queue_axes, probe_axes) = create_panels(result_set.dataset, title, 2)
-    has_queue_curve = draw_sensitivity(queue_axes, result_set, "queue_size", ["cda"])
-    has_probe_curve = draw_sensitivity(probe_axes, result_set, "probes", MAIN_METHODS)
-    if not has_queue_curve and not has_probe_curve:
+    draw_sensitivity(queue_axes, result_set, "queue_size", ["cda"])
+    draw_sensitivity(probe_axes, result_set, "probes", MAIN_METHODS)
+    if not queue_axes.containers and not probe_axes.containers:
         return None
     handles = queue_axes.get_legend_handles_labels()[0] + probe_axes.get_legend_handles_labels()[0]
     legend = {str(handle.get_label()): handle for handle in handles}
@@ -106,8 +105,8 @@ def plot_sensitivity(result_set: ResultSet) -> bytes | None:
 
 def draw_sensitivity(
     axes: Axes, result_set: ResultSet, setting: str, method_names: Sequence[str]
-) -> bool:
-    """Draw each method that ran with several values of `setting`, and return whether any did."""
+) -> None:
+    """Draw each method that ran with several values of `setting`."""
     ticks: set[int] = set()
     for name in method_names:
         results = result_set.get_results_by_value(name, setting)
@@ -125,7 +124,6 @@ def draw_sensitivity(
     axes.set(xscale="log", xlabel=setting.replace("_", " "), ylabel="accuracy (%)")
     axes.set_xticks(sorted(ticks), list(map(str, sorted(ticks))), fontsize="small")
     axes.minorticks_off()
-    return bool(ticks)
 
 
 def plot_history(result_set: ResultSet) -> bytes | None:
@@ -186,7 +184,7 @@ def plot_late_labels(records: list[Record]) -> bytes:
     """Plot accuracy against the number of late labels, on the tuned and the untuned tables."""
     import pandas as pd
 
-    accuracies = suite.compute_label_accuracies(pd.DataFrame(records))
+    accuracies = suite.compute_label_scores(pd.DataFrame(records), "accuracy")
     means = accuracies.filter(like="mean, ", axis=0)
     means = means if len(means) else accuracies.loc[["mean"]]
     figure = Figure(figsize=(7.5, 3.2), dpi=120, layout="constrained")

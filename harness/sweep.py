@@ -8,7 +8,8 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,11 @@ from cda_toolkit.messages import Option, format_message
 
 from . import cli, data, registry, tables
 from .arguments import COMMAND_FLAGS, Parser, parse_overrides
-from .datasets import DATASETS
+from .datasets import DATASETS, load_dataset
 from .experiments import local, results, slurm
-from .experiments.jobs import LOG_NAME
-from .experiments.keys import MAIN_SPLIT, TITLES, get_method
-from .experiments.runs import Run, assign_directories, create_run, prepare_data
+from .experiments.plan import LOG_NAME, MAIN_SPLIT, TITLES, Run, create_run, get_key, get_method
+from .images.backbones import Backbone
+from .run import directories, pipeline
 
 SINGLE_RUN_FLAGS = "dataset", "split", "method", "seed", "paper", "baseline", *COMMAND_FLAGS
 
@@ -31,15 +32,7 @@ Grid = dict[tuple[str, str, str, int], Run]  # by data set, split, method name a
 
 
 class Sweep:
-    """Finds which of `runs` have no result yet, and executes them.
-
-    Args:
-        options: the values of the arguments of `create_parser`.
-
-    Attributes:
-        fingerprints: `Task.dataset_fingerprint` by data set. One that failed to load is absent.
-        problems: the failed runs and skipped data sets, which `check_completion` reports.
-    """
+    """Finds which of `runs` have no result, and executes them with `create_parser`'s `options`."""
 
     def __init__(self, runs: Iterable[Run], options: Namespace) -> None:
         if options.jobs is not None and options.jobs < 1:
@@ -49,36 +42,71 @@ class Sweep:
                 raise NotADirectoryError(f"--reuse must be a directory of results; got {directory}")
         self.options = options
         self.report_directory = options.out / "report"
-        self.fingerprints: dict[str, str | None] = {}
-        self.problems: list[str] = []
+        self.fingerprints: dict[str, str | None] = {}  # of each data set that loaded
+        self.problems: list[str] = []  # the failed runs and the skipped data sets
 
-        index = self.load_results()
+        self.load_results()
         runs = {run.directory: run for run in runs}.values()
         for dataset in dict.fromkeys(run.settings.dataset for run in runs):
-            self.load_dataset(dataset, [r for r in runs if r.settings.dataset == dataset], index)
+            try:
+                dataset_runs = [run for run in runs if run.settings.dataset == dataset]
+                self.fingerprints[dataset] = self.prepare_dataset(dataset, dataset_runs)
+            except (OSError, ValueError) as error:
+                print(f"Skipping {dataset}: {format_message(error)}", file=sys.stderr)
+                self.problems.append(f"{dataset} was skipped")
         runs = [run for run in runs if run.settings.dataset in self.fingerprints]
-        remaining_runs = [run for run in runs if not self.find_result(run, index)]
+        remaining_runs = [run for run in runs if not self.find_result(run)]
         print(f"{len(remaining_runs)} of {len(runs)} runs remain.", flush=True)
-        self.remaining_runs = assign_directories(remaining_runs, options.reuse)
+        self.remaining_runs = self.assign_directories(remaining_runs)
 
-    def load_results(self) -> results.ResultIndex:
-        return results.load_results(*self.options.reuse, current_only=self.options.out)
+    def load_results(self) -> None:
+        self.index = results.load_results(*self.options.reuse, current_only=self.options.out)
 
-    def find_result(self, run: Run, index: results.ResultIndex) -> results.Record | None:
-        return run.find_result(index, self.fingerprints[run.settings.dataset])
+    def find_result(self, run: Run) -> results.Record | None:
+        key = get_key(run.settings, self.fingerprints.get(run.settings.dataset))
+        return self.index.get(key, {}).get(run.settings.seed)
 
-    def load_dataset(self, dataset: str, runs: Sequence[Run], index: results.ResultIndex) -> None:
-        """Add `dataset` to `fingerprints`. A dry run reads it only to identify a stored result."""
-        needs_fingerprint = any(key.dataset == dataset and key.dataset_fingerprint for key in index)
+    def prepare_dataset(self, dataset: str, runs: Sequence[Run]) -> str | None:
+        """Download and check `dataset` and its backbone, and return its `dataset_fingerprint`.
+
+        A dry run reads it only to identify a stored result. Only a local sweep fills a frozen
+        backbone's cache, which needs the runs' device.
+        """
+        needs_fingerprint = any(k.dataset == dataset and k.dataset_fingerprint for k in self.index)
         if self.options.dry_run and not needs_fingerprint:
-            self.fingerprints[dataset] = None
-            return
-        caches_features = self.options.slurm is None and not self.options.dry_run
-        try:
-            self.fingerprints[dataset] = prepare_data(runs, index, caches_features)
-        except (OSError, ValueError) as error:
-            print(f"Skipping {dataset}: {format_message(error)}", file=sys.stderr)
-            self.problems.append(f"{dataset} was skipped")
+            return None
+        run = next(filter(self.find_result, runs), runs[0])
+        settings, task = run.settings, load_dataset(run.settings)
+        if (result := self.find_result(run)) and result["data"]["fingerprint"] != task.fingerprint:
+            raise ValueError(
+                "its finished runs were made from other files (fingerprint "
+                f"{result['data']['fingerprint']}, now {task.fingerprint}); choose another --out"
+            )
+        if settings.has_frozen_backbone and self.options.slurm is None and not self.options.dry_run:
+            pipeline.extract_any_features(task, settings)
+        elif settings.is_pretrained:
+            Backbone(settings.encoder, settings.size, weights=settings.weights)
+        return task.dataset_fingerprint
+
+    def assign_directories(self, runs: Iterable[Run]) -> list[Run]:
+        """Return `runs`, with a new directory for each whose own was trained by other code."""
+        reused = [path.resolve() for path in self.options.reuse]
+        assigned_runs = []
+        moved_count = 0
+        for run in runs:
+            directory = default_directory = directories.find_renamed_directory(run.directory)
+            is_reused = any(map(directory.resolve().is_relative_to, reused))
+            with suppress(ValueError):  # a damaged checkpoint fails its own job, and no other
+                directory = directories.select_directory(directory, run.settings, not is_reused)
+            moved_count += directory != default_directory
+            assigned_runs.append(replace(run, directory=directory))
+        if moved_count:
+            print(
+                f"note: other code trained {moved_count} of the stored runs, which stay as they "
+                "are; --reuse DIR accepts the finished ones in DIR",
+                file=sys.stderr,
+            )
+        return assigned_runs
 
     def execute_runs(self) -> None:
         """Execute `remaining_runs` locally or on Slurm, and print each outcome."""
@@ -87,12 +115,10 @@ class Sweep:
             return
         if options.slurm is None:
             is_large = any(run.settings.trains_backbone for run in runs)
-            gigabytes_per_job = 5 if is_large else 1.5
-            devices = local.assign_devices(runs[0].settings.device, options.jobs, gigabytes_per_job)
+            devices = local.assign_devices(runs[0].settings.device, options.jobs, is_large)
             outcomes, concurrency = local.run_jobs(runs, devices), len(devices)
         else:
-            slurm_options = slurm.parse_options(options.slurm)
-            outcomes, concurrency = slurm.run_jobs(runs, options.out / "slurm", slurm_options), 1
+            outcomes, concurrency = slurm.run_jobs(runs, options.out / "slurm", options.slurm), 1
 
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # stop the runs, as Ctrl-C does
             signal.signal(signal.SIGHUP, signal.default_int_handler)
@@ -109,12 +135,13 @@ class Sweep:
                 print(f"[{progress}] {job.directory}: {status}", flush=True)
         if failure_count:
             self.problems.insert(0, f"{failure_count} failed, and each has a {LOG_NAME}")
+        self.load_results()
 
     def write_tables(self, datasets: Sequence[str]) -> list[results.ResultSet]:
         """Write the tables of those `datasets` that have results, and return their result sets."""
-        directories = [self.options.out, *self.options.reuse]
-        result_sets = results.build_result_sets(self.load_results(), datasets, directories)
-        tables.write_report(result_sets, directories, self.report_directory)
+        paths = [self.options.out, *self.options.reuse]
+        result_sets = results.build_result_sets(self.index, datasets, paths)
+        tables.write_report(result_sets, paths, self.report_directory)
         if result_sets:
             print(f"The report is in {self.report_directory}")
         return result_sets
@@ -146,20 +173,21 @@ def parse_forwarded_flags(argv: Sequence[str]) -> dict[str, Any]:
     return overrides | {"baseline": False}
 
 
-def add_grid_arguments(parser: Parser, default_seeds: list[int]) -> None:
+def parse_grid(
+    parser: Parser, argv: Sequence[str] | None, is_comparison: bool = False
+) -> tuple[Grid, Namespace]:
+    """Return a run for each data set, split, method and seed in `argv`, and the parsed options.
+
+    A comparison adds the baseline, has three seeds by default, and passes a method's option only
+    to the methods that have it. Otherwise every method must have it.
+    """
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=["table"])
     parser.add_argument("--splits", nargs="+", choices=[*data.SPLITS, "all"], default=[MAIN_SPLIT])
     parser.add_argument("--methods", nargs="+", choices=[*TITLES, "all"], default=["cda"])
+    default_seeds = [0, 1, 2] if is_comparison else [0]
     parser.add_argument("--seeds", nargs="+", type=int, default=default_seeds, metavar="N")
-
-
-def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool = False) -> Grid:
-    """Return a run for each combination of the options of `add_grid_arguments`.
-
-    `argv` has flags of cda.py. With `filters_options`, a method's option reaches only the methods
-    that have it. Otherwise every method must have it.
-    """
-    overrides = parse_forwarded_flags(argv)
+    options, run_arguments = parser.parse_known_args(argv)
+    overrides = parse_forwarded_flags(run_arguments)
     if "table" in options.datasets and "table" not in overrides:
         raise ValueError("a sweep needs --datasets or --table")
     if {"sources", "table"} & overrides.keys() and options.splits != [MAIN_SPLIT]:
@@ -167,9 +195,10 @@ def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool =
             "--splits cannot be used with --sources or --table, which replace the split"
         )
     splits = data.SPLITS if "all" in options.splits else options.splits
-    methods = list(TITLES) if "all" in options.methods else options.methods
+    methods = [registry.BASELINE, *options.methods] if is_comparison else options.methods
+    methods = list(TITLES) if "all" in methods else methods
     option_names = {name: set(registry.get_options(get_method(name))) for name in methods}
-    all_option_names = set().union(*option_names.values()) if filters_options else set()
+    all_option_names = set().union(*option_names.values()) if is_comparison else set()
 
     grid = {}
     for seed, dataset, split, name in product(options.seeds, options.datasets, splits, methods):
@@ -177,15 +206,13 @@ def create_grid(options: Namespace, argv: Sequence[str], filters_options: bool =
         values = {key: value for key, value in overrides.items() if key not in inapplicable}
         cell = dataset, split, name, seed
         grid[cell] = create_run(*cell, options.out, **values)
-    return grid
+    return grid, options
 
 
 @cli.exit_on_error()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = create_parser(f"python -m {__package__}.sweep", __doc__)
-    add_grid_arguments(parser, default_seeds=[0])
-    options, run_arguments = parser.parse_known_args(argv)
-    sweep = Sweep(create_grid(options, run_arguments).values(), options)
+    grid, options = parse_grid(create_parser(f"python -m {__package__}.sweep", __doc__), argv)
+    sweep = Sweep(grid.values(), options)
     if not options.dry_run:
         sweep.execute_runs()
         sweep.write_tables(options.datasets)

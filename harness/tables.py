@@ -13,9 +13,9 @@ from cda_toolkit.report import ORIGINS, format_percent
 from . import cli, data
 from .arguments import Parser
 from .datasets import DATASETS
-from .experiments import claims, keys, markup, plan, results, suite
-from .experiments.keys import MAIN_SPLIT, TITLES
+from .experiments import claims, markup, plan, results, suite
 from .experiments.markup import Rows, render_markdown
+from .experiments.plan import MAIN_SPLIT, TITLES
 from .experiments.results import NOT_RUN, ResultSet, compute_mean_accuracy, list_accuracies
 
 DRIFT_BENCHMARKS = [name for name, dataset in DATASETS.items() if dataset.is_drift_benchmark]
@@ -68,7 +68,7 @@ def format_provenance(result_set: ResultSet) -> str:
     if result_set.dataset_fingerprint:
         facts["Files"] = set(map(str, result_set.paths))
     if result_set.shared_changes:
-        facts["Every run has"].add(" ".join(keys.format_arguments(result_set.shared_changes)))
+        facts["Every run has"].add(" ".join(plan.format_arguments(result_set.shared_changes)))
     return " ".join(f"{label}: {'; '.join(sorted(values))}." for label, values in facts.items())
 
 
@@ -83,7 +83,7 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
         tables = {title: build_split_table(result_set, title) for title in plan.TABLES}
     else:
         tables = {"Methods": [["", "accuracy"]]}
-        for name in dict.fromkeys([*keys.MAIN_METHODS, *TITLES]):
+        for name in dict.fromkeys([*plan.MAIN_METHODS, *TITLES]):
             if method_results := result_set.get_results(MAIN_SPLIT, name):
                 tables["Methods"].append([TITLES[name], format_cell(method_results)])
     notes += f" {format_provenance(result_set)}"
@@ -103,7 +103,7 @@ def format_dataset_pages(result_set: ResultSet, directories: Sequence[Path]) -> 
     return {f"{result_set.name}.md": markdown, f"{result_set.name}.tex": latex}
 
 
-def uses_splits(dataset: str, changes: keys.SettingValues) -> bool:
+def uses_splits(dataset: str, changes: plan.SettingValues) -> bool:
     return DATASETS[dataset].has_splits and "sources" not in dict(changes)
 
 
@@ -132,13 +132,13 @@ def build_split_table(result_set: ResultSet, title: str) -> Rows:
 def build_other_settings_table(result_set: ResultSet) -> Rows:
     """Return the experiments with non-default settings, which the other tables leave out."""
 
-    def get_sort_key(key: keys.ExperimentKey) -> tuple[object, ...]:
+    def get_sort_key(key: plan.ExperimentKey) -> tuple[object, ...]:
         return key.method_name, sorted(dict(key.changes)), sorted(key.changes), key.split
 
     rows = [["", "with", "split", "accuracy"]]
     for key in sorted(result_set.index, key=get_sort_key):
         if changes := key.changes - result_set.shared_changes:
-            flags = " ".join(keys.format_arguments(changes))
+            flags = " ".join(plan.format_arguments(changes))
             split = key.split if uses_splits(key.dataset, key.changes) else "-"
             rows.append([TITLES[key.method_name], flags, split, format_cell(result_set.index[key])])
     return rows

@@ -3,28 +3,21 @@
 A linear model follows a drift of the inputs that trees cannot, or extrapolates wrongly. Forward
 validation tells which: the candidates are first fitted without the last third of the source.
 
-Shapes: N counts rows, D columns, J candidates and C cells.
+Shapes: N counts rows, D columns and J candidates.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .base import FittedModule, Rows, State, select_state, shuffle_indices
-from .layout import Layout
+from .layout import Layout, fit_recency_weights
 from .linear import RidgeModel, fit_ridge
 from .predictor import Predictor
-from .recency import fit_recency_weights
-from .trees import (
-    MAX_BIN_COUNT,
-    BoostedTrees,
-    ExtraTrees,
-    fit_boosted_regressor,
-    fit_extra_trees,
-)
+from .trees import MAX_BIN_COUNT, BoostedTrees, ExtraTrees, fit_boosted_regressor, fit_extra_trees
 
 ITERATIONS_PER_TREE = 3  # of boosting, for each tree in one of the two forests
 
@@ -74,10 +67,6 @@ class NumberPredictor(Predictor):
 
     target_offset: Tensor  # (), in float64: the value of the standardised number 0
     target_scale: Tensor  # (), in float64; it may be negative
-    local_offsets: Tensor  # (C,): added to the predictions of `local`
-
-    def predict_local(self, local: nn.Module, x: Tensor, cells: Tensor) -> Tensor:
-        return super().predict_local(local, x, cells) + self.local_offsets[cells, None]
 
     def model_errors(self, errors: Tensor, weights: Tensor) -> tuple[Tensor, float, Tensor]:
         """A mean error that is large beside the spread is an offset. The tails weigh less."""
@@ -102,7 +91,6 @@ class NumberPredictor(Predictor):
         return self.encode_labels(activated[:, 0]), torch.ones(len(activated))
 
 
-@dataclass(frozen=True)
 class NumberTarget:
     """Labels are float64 in the target's own unit, and NaN marks an unlabelled row."""
 
@@ -127,7 +115,9 @@ class NumberTarget:
         scaling = fit_label_scaling(y[layout.is_fitted], y[layout.is_labelled])
         predictor = NumberPredictor({**layout.grid, **scaling})
 
-        indices = layout.sort_rows(layout.is_fitted)
+        order = shuffle_indices(len(y), seed)  # breaks ties in the attribute
+        order = order[layout.is_fitted[order]]
+        indices = order[layout.attribute[order].argsort(stable=True)]
         source = replace(layout.rows.select(indices), y=predictor.encode_labels(y[indices])[:, 0])
         attribute, target_attribute = layout.attribute[indices], layout.attribute[~layout.is_fitted]
         weights = fit_recency_weights(source, attribute, target_attribute, compute_losses, seed)
@@ -139,7 +129,12 @@ class NumberTarget:
         errors = compute_forward_errors(source, seed)
         shares = torch.tensor(PRIOR_WEIGHTS) * (errors.min() / errors) ** ERROR_EXPONENT
         predictor.set_candidate_weights(shares)
-        discard_late_outliers(predictor, layout, errors.min())
+
+        if len(late := layout.late_rows):  # a shift of all late labels is not an outlier
+            p = predictor.predict_stack(layout.rows.x[late], layout.cells[late])
+            late_errors = (predictor.encode_labels(y[late]) - p)[:, 0]
+            references = torch.stack([-errors.min(), errors.min()])  # in case there is one label
+            layout.discard_labels(late[find_outliers(torch.cat([references, late_errors]))[2:]])
         scores = [f"{error * predictor.target_scale.abs():.3g}" for error in errors]
         choice = predictor.describe_candidates(scores)
         return predictor, f"Chose {choice} on the last third of the source."
@@ -179,16 +174,6 @@ def find_outliers(values: Tensor) -> Tensor:
     rank = 1 + len(tail) // 100
     limit = OUTLIER_FACTOR * tail[rank] if rank < len(tail) else torch.inf
     return deviations > limit
-
-
-def discard_late_outliers(predictor: Predictor, layout: Layout, typical_error: Tensor) -> None:
-    """Discard the late labels whose errors are outliers. A shift of all of them is not one."""
-    late = layout.rows.select(layout.late_rows)
-    if len(late.y):
-        p = predictor.predict_stack(late.x, layout.cells[layout.late_rows])
-        errors = (predictor.encode_labels(late.y, 1) - p)[:, 0]
-        references = torch.stack([-typical_error, typical_error])  # in case there is only one label
-        layout.discard_labels(layout.late_rows[find_outliers(torch.cat([references, errors]))[2:]])
 
 
 def fit_label_scaling(source_y: Tensor, all_y: Tensor) -> State:

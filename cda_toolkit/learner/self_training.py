@@ -44,10 +44,8 @@ LATEST_FRACTION = 0.1
 def run_self_training(xs: list[Tensor], source_qs: dict[int, Tensor], seed: int) -> list[Tensor]:
     """Return soft labels for each step: the mean of one pass for each of `DECAY_RATES`.
 
-    Args:
-        xs: each step's rows (N, D), in attribute order, with a mean variance of about 1.
-        source_qs: the labels (N, K) of the labelled steps, by their index in `xs`.
-        seed: seeds the candidates' hyperparameters.
+    `xs` has each step's rows (N, D), in attribute order and with a mean variance of about 1, and
+    `source_qs` the labels (N, K) of the labelled steps, by their index in `xs`.
     """
     rng = random.Random(seed)
     passes = [propagate_labels(xs, source_qs, decay_rate, rng) for decay_rate in DECAY_RATES]
@@ -169,10 +167,7 @@ def estimate_gaussians(moments: Tensor, ridge: float | Tensor) -> tuple[Tensor, 
 
 
 def compute_logits(moments: Tensor, x: Tensor, ridge: float | Tensor) -> Tensor:
-    """Return the logits (N, K) of x (N, D) under a uniform prior; -1e9 for a class with no rows.
-
-    `moments` and `ridge` are as in `estimate_gaussians`.
-    """
+    """Return the logits (N, K) of x (N, D) under a uniform prior; -1e9 for a class with no rows."""
     means, covariance = estimate_gaussians(moments, ridge)
     weights = torch.cholesky_solve(means.mT, torch.linalg.cholesky_ex(covariance).L)
     is_absent = moments[..., None, moments.shape[-1] :, -1] == 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cda_toolkit import migrations
+from cda_toolkit import migrations, storage
 from cda_toolkit.settings import LEARNER
 
 from .markup import Rows, render_markdown
@@ -36,6 +36,7 @@ METRIC_TITLES = {
     "calibration_error": "ECE",
     "seconds": "CPU seconds",
 }
+LABEL_METRICS = ("accuracy", "Accuracy", "{:.1f}"), ("rmse", "Relative RMSE", "{:.2f}")
 
 get_record_key = itemgetter("table", "protocol", "method", "label_count", "seed")
 
@@ -46,6 +47,13 @@ def load_records(directories: Iterable[Path]) -> list[Record]:
     lines = [line for path in paths for line in path.read_bytes().splitlines()]
     records = map(migrations.migrate_suite_record, map(json.loads, lines))
     return list({get_record_key(record): record for record in records}.values())
+
+
+def store_records(directory: Path, added: list[Record]) -> None:
+    """Add records to the results in `directory`, in place of any with the same key."""
+    records = {get_record_key(each): each for each in load_records([directory]) + added}
+    lines = [json.dumps(records[key]) + "\n" for key in sorted(records)]
+    storage.write_atomically(directory / FILE_NAME, "".join(lines).encode())
 
 
 def format_page(records: list[Record]) -> str:
@@ -73,15 +81,18 @@ def build_tables(records: list[Record]) -> dict[str, Rows]:
         if len(runs := frame[frame.protocol == protocol]):
             methods = [*BASELINES, *sorted(set(runs.method) - set(BASELINES))]
             accuracies = runs.pivot_table("accuracy", "table", "method")[methods]
-            summary += [[protocol, *summarize_method(runs, accuracies, name)] for name in methods]
+            for method in methods:
+                own = runs[runs.method == method]
+                means = own.groupby("table")[list(METRIC_TITLES)].mean().mean()
+                gaps = accuracies[method] - accuracies[LIGHTGBM]
+                worst = f"{gaps.min():+.1f} ({gaps.idxmin()})" if gaps.any() else "-"
+                scores = means.map("{:.1f}".format).replace("nan", "-")
+                summary.append([protocol, method, str(own.seed.nunique()), *scores, worst])
             tables[f"Accuracy under {protocol}"] = build_accuracy_table(runs, accuracies)
-    for metric_name, title, compute_scores, template in [
-        ("accuracy", "Accuracy", compute_label_accuracies, "{:.1f}"),
-        ("rmse", "Relative RMSE", compute_relative_errors, "{:.2f}"),
-    ]:
+    for metric_name, title, template in LABEL_METRICS:
         for protocol in LABEL_PROTOCOLS:
             if len(runs := frame[(frame.protocol == protocol) & frame[metric_name].notna()]):
-                cells = compute_scores(runs).map(template.format)
+                cells = compute_label_scores(runs, metric_name).map(template.format)
                 cells.columns = [f"{method}, {count}" for method, count in cells.columns]
                 tables[f"{title} with late labels, under {protocol}"] = convert_to_rows(cells)
     return tables
@@ -102,27 +113,17 @@ def append_means(scores: "pd.DataFrame") -> "pd.DataFrame":
     return extended
 
 
-def compute_label_accuracies(runs: "pd.DataFrame") -> "pd.DataFrame":
-    """Return a row for each table and each mean, and a column for each method and label count."""
-    accuracies = runs.pivot_table("accuracy", "table", ["method", "label_count"])
-    return append_means(accuracies[list(LABEL_METHODS)])
+def compute_label_scores(runs: "pd.DataFrame", metric_name: str) -> "pd.DataFrame":
+    """Return a row for each table and each mean, and a column for each method and label count.
 
-
-def compute_relative_errors(runs: "pd.DataFrame") -> "pd.DataFrame":
-    """Return the same for RMSE over LightGBM's with no late label. Means are geometric."""
-    runs = runs.assign(log_rmse=np.log(runs.rmse))
-    log_errors = runs.pivot_table("log_rmse", "table", ["method", "label_count"])
+    An RMSE is relative to LightGBM's with no late label, and its means are geometric.
+    """
+    axes = "table", ["method", "label_count"]
+    if metric_name == "accuracy":
+        return append_means(runs.pivot_table("accuracy", *axes)[list(LABEL_METHODS)])
+    log_errors = runs.assign(rmse=np.log(runs.rmse)).pivot_table("rmse", *axes)
     log_ratios = log_errors.sub(log_errors[WEIGHTED, 0], axis=0)
     return np.exp(append_means(log_ratios[[RIDGE, *LABEL_METHODS]]))
-
-
-def summarize_method(runs: "pd.DataFrame", accuracies: "pd.DataFrame", method: str) -> list[str]:
-    """Return its name, seed count, mean metrics and worst difference from LightGBM."""
-    runs = runs[runs.method == method]
-    means = runs.groupby("table")[list(METRIC_TITLES)].mean().mean().map("{:.1f}".format)
-    differences = accuracies[method] - accuracies[LIGHTGBM]
-    worst = f"{differences.min():+.1f} ({differences.idxmin()})" if differences.any() else "-"
-    return [method, str(runs.seed.nunique()), *means.replace("nan", "-"), worst]
 
 
 def build_accuracy_table(runs: "pd.DataFrame", accuracies: "pd.DataFrame") -> Rows:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from functools import partial
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -31,11 +32,11 @@ import data
 from cda_toolkit import storage
 from harness import registry, reproduce, sweep, tables
 from harness.arguments import parse_settings
-from harness.experiments import keys, local, plan, slurm
-from harness.experiments.jobs import LOG_NAME, Job
+from harness.experiments import local, plan, slurm
+from harness.experiments.plan import LOG_NAME, Run, create_run
 from harness.experiments.results import ResultSet
-from harness.experiments.runs import create_run
 from harness.predict import Classifier
+from harness.run import pipeline
 from harness.settings import resolve_settings
 from harness.training import loop
 
@@ -94,6 +95,7 @@ def test_sweep_continues_after_failure_and_repeats_only_remaining_runs(run_sweep
     assert "made from other files" in run_sweep(flags)[1]
 
 
+@pytest.mark.slow
 def test_runs_sharing_worker_match_single_runs_and_have_separate_logs(run_sweep, run_command):
     methods = "trajectory", "cida", "cda"
     flags = f"--datasets smallnorb --methods {' '.join(methods)} --seeds 0 1 --steps 3 --jobs 1"
@@ -111,10 +113,11 @@ def test_runs_sharing_worker_match_single_runs_and_have_separate_logs(run_sweep,
         assert load_result(directory)["threads"] == thread_count
 
 
+@pytest.mark.slow
 def test_killed_worker_fails_only_its_current_job(run_sweep, monkeypatch):
     def make_job(steps, directory):
         arguments = f"{COMMON_FLAGS} --dataset smallnorb --steps {steps}".split()
-        return Job("cli", tuple(arguments), Path(directory))
+        return Run("cli", tuple(arguments), Path(directory), parse_settings(arguments))
 
     Path("sitecustomize.py").write_text("print('the output of an import is no reply', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
@@ -127,19 +130,21 @@ def test_killed_worker_fails_only_its_current_job(run_sweep, monkeypatch):
         assert worker.run_job(make_job(1, "next")) is None
 
 
-def test_cache_last_result_recomputes_only_for_new_arguments():
+def test_worker_reads_data_again_only_for_other_data_settings(monkeypatch):
     calls = []
 
-    def read_seed(config):
-        calls.append(config.seed)
-        return config.seed
+    def read_seed(settings):
+        calls.append(settings.seed)
+        return settings.seed
 
-    read_cached = local.cache_last_result(read_seed)
-    seeds = [0, 0, 1, 0]
-    assert [read_cached(data.DataConfig("a", sources=["b"], seed=seed)) for seed in seeds] == seeds
-    assert calls == [0, 1, 0]
+    monkeypatch.setattr(local, "read_data", read_seed)
+    read_cached = partial(local.read_cached_data, {})
+    runs = (0, "cda"), (0, "mcc"), (1, "mcc"), (0, "mcc")
+    seeds = [read_cached(resolve_settings(seed=seed, method=method)) for seed, method in runs]
+    assert seeds == [0, 0, 1, 0] and calls == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop_signal", "expected_status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
@@ -203,10 +208,13 @@ def test_first_time_estimate_counts_concurrent_runs(run_sweep, monkeypatch):
 def test_assign_devices_distributes_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert local.assign_devices("auto", None, 1) == ["cuda:0", "cuda:1"]
-    assert local.assign_devices("cuda", 3, 1) == ["cuda:0", "cuda:1", "cuda:0"]
-    assert local.assign_devices("cuda:1", 2, 1) == ["cuda:1", "cuda:1"]
-    assert local.assign_devices("cpu", None, 1e9) == ["cpu"]
+    assert local.assign_devices("auto", None) == ["cuda:0", "cuda:1"]
+    assert local.assign_devices("cuda", 3) == ["cuda:0", "cuda:1", "cuda:0"]
+    assert local.assign_devices("cuda:1", 2) == ["cuda:1", "cuda:1"]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 4 * 10**6, "SC_PAGE_SIZE": 1000}.get)
+    assert local.assign_devices("cpu", None) == ["cpu"] * 2
+    assert local.assign_devices("cpu", None, is_large=True) == ["cpu"]
 
 
 @pytest.mark.parametrize(("visible_gpus", "expected"), [(None, "1"), ("4,6", "6")])
@@ -222,14 +230,14 @@ def test_worker_sees_only_its_gpu(monkeypatch, visible_gpus, expected):
     [
         name
         for name in registry.discover_methods()
-        if keys.get_canonical_split("P2S4", name) != "P2S4"
+        if plan.get_canonical_split("P2S4", name) != "P2S4"
     ],
 )
 def test_method_without_probes_trains_identically_on_s1_and_s4(method):
     def train_on_split(split):
         settings = resolve_settings(split=split, method=method, steps=2, batch_size=4, device="cpu")
-        task = data.load_task(settings.extract_config(data.DataConfig))
-        model = loop.train_model(settings, task).model
+        task = pipeline.read_data(settings)
+        model = loop.train_network(settings, task).model
         return data.compute_fingerprint(*model.state_dict().values()), task.target_names
 
     assert train_on_split("P2S1") == train_on_split("P2S4")
@@ -269,9 +277,9 @@ def test_reproduce_counts_runs_and_reports_fgnet_fallback(run_sweep):
 
 def test_plan_fills_exactly_the_table_cells():
     index = {}
-    for run in plan.iterate_runs(["emnist"], False, Path("runs"), {}):
+    for run in reproduce.iterate_runs(["emnist"], False, Path("runs"), {}):
         result = {"accuracy": 1, "config": run.settings.to_dict(), "data": {"fingerprint": ""}}
-        index.setdefault(keys.get_key(run.settings), {})[run.settings.seed] = result
+        index.setdefault(plan.get_key(run.settings), {})[run.settings.seed] = result
     for title, (_, splits) in plan.TABLES.items():
         header, *rows = tables.build_split_table(ResultSet(index, "emnist"), title)
         assert [name for name in header if name in data.SPLITS] == list(splits)
@@ -280,8 +288,9 @@ def test_plan_fills_exactly_the_table_cells():
             assert all(map(str.startswith, row[1:], prefixes))
 
 
+@pytest.mark.slow
 def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
-    iterate_all_runs = plan.iterate_runs
+    iterate_all_runs = reproduce.iterate_runs
 
     def iterate_few_runs(*arguments):
         for run in iterate_all_runs(*arguments):
@@ -289,7 +298,7 @@ def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
             if (settings.split, settings.seed) == ("P2S1", 0) and settings.method in ("cda", "v6"):
                 yield run
 
-    monkeypatch.setattr(plan, "iterate_runs", iterate_few_runs)
+    monkeypatch.setattr(reproduce, "iterate_runs", iterate_few_runs)
     monkeypatch.setattr(local, "run_jobs", run_jobs_in_process)
     flags = "--datasets smallnorb --steps 2"
     status, output = run_sweep(flags, reproduce.main)
@@ -304,6 +313,7 @@ def test_reproduce_writes_every_table_and_figure(run_sweep, monkeypatch):
 # ---------------------------------------------------------------------------------- Slurm
 
 
+@pytest.mark.slow
 @needs_package("submitit")
 def test_sweep_runs_through_submitit(run_sweep):
     status, output = run_sweep("--datasets smallnorb --steps 2 --slurm cluster=local timeout_min=5")
@@ -311,6 +321,7 @@ def test_sweep_runs_through_submitit(run_sweep):
     assert load_result(next(Path().glob("runs/smallnorb-*")))["config"]["steps"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pkill"), reason="needs pkill")
 @needs_package("submitit")
 def test_preempted_slurm_job_saves_and_is_requeued(run_sweep, monkeypatch):
@@ -375,6 +386,6 @@ def test_slurm_job_is_awaited_until_its_state_is_final(monkeypatch, state):
     monkeypatch.setattr(submitit.AutoExecutor, "map_array", submit_jobs)
     monkeypatch.setattr(subprocess, "check_output", run_sacct)
     monkeypatch.setattr(time, "sleep", lambda _: submitit.SlurmJob.watcher.update())
-    job = Job("cli", (), Path("run"))
-    [(_, failure)] = slurm.run_jobs([job], Path("slurm"), {"cluster": "local"})
+    job = Run("cli", (), Path("run"), resolve_settings())
+    [(_, failure)] = slurm.run_jobs([job], Path("slurm"), ["cluster=local"])
     assert failure == "Slurm's state is CANCELLED by 7"
