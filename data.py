@@ -99,6 +99,8 @@ class Task:
 def load_task(config: DataConfig) -> Task:
     """Return the task that `config` selects. Missing files are downloaded."""
     check_split(config.split)
+    if config.probes < 1:
+        raise ValueError(f"probes must be at least 1; got {config.probes}")
     return LOADERS[config.dataset](config)
 
 
@@ -462,11 +464,12 @@ EMNIST_SHA256 = {  # of the official files, gzipped
 def read_smallnorb(root: Path, part: str) -> tuple[Toys, bool]:
     """Return the first camera's images, area-averaged to 32 x 32 pixels."""
     paths, matrices, is_official = {}, {}, True
+    all_names = " and ".join(f"{stem}-{{dat,cat,info}}.mat" for stem in NORB_STEMS.values())
     for kind, header in NORB_HEADERS.items():
         name = f"{NORB_STEMS[part]}-{kind}.mat"
         download_md5, md5 = NORB_MD5[part, kind]
         urls = [f"{url}{name}.gz" for url in NORB_URLS]
-        paths[kind] = ensure_file(root, f"smallnorb/{name}.gz", urls, download_md5)
+        paths[kind] = ensure_file(root, f"smallnorb/{name}.gz", urls, download_md5, all_names)
         contents = read_file(paths[kind])
         matrices[kind] = parse_norb_matrix(contents, paths[kind], *header)
         is_official &= compute_checksum(contents) == md5
@@ -577,13 +580,19 @@ def find_file(root: Path, path: Path) -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
-def ensure_file(root: Path, relative_path: str, urls: Sequence[str], checksum: str) -> Path:
-    """Return the path of a file below `root`. A missing one is downloaded from any of `urls`."""
+def ensure_file(
+    root: Path, relative_path: str, urls: Sequence[str], checksum: str, all_names: str = ""
+) -> Path:
+    """Return the path of a file below `root`. A missing one is downloaded from any of `urls`.
+
+    If that fails, the error names `all_names`, the data set's gzipped files, or else this file.
+    """
     path = root / relative_path
     if existing_path := find_file(root, path):
         return existing_path
-    with download_file(urls, checksum, path) as downloaded_path:
-        return downloaded_path.replace(path)
+    expected = f"{all_names}, gzipped or not," if all_names else path.name
+    with download_file(urls, checksum, path.parent, f"put {expected} in {path.parent}") as download:
+        return download.replace(path)
 
 
 def ensure_emnist_file(root: Path, name: str) -> Path:
@@ -591,25 +600,29 @@ def ensure_emnist_file(root: Path, name: str) -> Path:
     path = root / "EMNIST" / "raw" / name
     if existing_path := find_file(root, path):
         return existing_path
-    with download_file([EMNIST_URL], EMNIST_MD5, path) as zip_path, zipfile.ZipFile(zip_path) as zf:
-        for key in EMNIST_SHA256:
-            member = path.with_name(f"emnist-balanced-{key}-ubyte.gz")
+    names = [f"emnist-balanced-{key}-ubyte.gz" for key in EMNIST_SHA256]
+    hint = f"put {', '.join(names)}, gzipped or not, in {path.parent}"
+    with (
+        download_file([EMNIST_URL], EMNIST_MD5, path.parent, hint) as download,
+        zipfile.ZipFile(download) as archive,
+    ):
+        for member in map(path.with_name, names):
             if not find_file(root, member):
-                Path(zf.extract(f"gzip/{member.name}", zip_path.parent)).replace(member)
+                Path(archive.extract(f"gzip/{member.name}", download.parent)).replace(member)
     return path
 
 
 @contextmanager
-def download_file(urls: Sequence[str], checksum: str, needed_path: Path) -> Iterator[Path]:
+def download_file(urls: Sequence[str], checksum: str, directory: Path, hint: str) -> Iterator[Path]:
     """Yield a verified download from the first of `urls` that works, in a temporary directory.
 
-    That directory is beside `needed_path` and is removed on exit, so a partial file never has a
-    final name. `checksum` is an MD5 or a SHA-256.
+    That directory is inside `directory` and is removed on exit, so a partial file never has a
+    final name. `checksum` is an MD5 or a SHA-256. On failure, `hint` says what to do manually.
     """
     try:
-        needed_path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=needed_path.parent) as directory:
-            path = Path(directory, "download")
+        directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=directory) as temporary_directory:
+            path = Path(temporary_directory, "download")
             for url in urls[:-1]:
                 with suppress(OSError, HTTPException):
                     fetch_with_retries(url, checksum, path)
@@ -618,7 +631,6 @@ def download_file(urls: Sequence[str], checksum: str, needed_path: Path) -> Iter
                 fetch_with_retries(urls[-1], checksum, path)
             yield path
     except (OSError, HTTPException) as error:
-        hint = f"put {needed_path.name} and the data set's other files in {needed_path.parent}"
         raise OSError(f"could not download {urls[-1]} ({error}); {hint}") from error
 
 

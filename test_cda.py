@@ -1601,7 +1601,7 @@ def test_download_retries_transient_failures(server, monkeypatch, retry_delays, 
 def test_download_retries_truncated_file_but_not_404(server, monkeypatch, retry_delays):
     serve_smallnorb(server, monkeypatch)
     server.byte_limit = 50
-    with pytest.raises(OSError, match="put smallnorb-"):
+    with pytest.raises(OSError, match=r"put smallnorb-.*-training-.*-testing-.*gzipped or not"):
         data.load_task(data.DataConfig("smallnorb"))
     assert len(server.requests) == 3
     retry_delays.clear()

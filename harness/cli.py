@@ -51,7 +51,7 @@ def run_command(flags: Mapping[str, Any], reader: "DataReader | None" = None) ->
     if "predict" in modes or "evaluate" in modes:
         apply_model(flags)
     if "export" in modes:
-        export_run(flags["out"], flags["export"])
+        export_run(flags["out"], Path(flags["export"]).expanduser())
     sys.stdout.flush()
 
 
@@ -103,15 +103,16 @@ def apply_model(flags: Mapping[str, Any]) -> None:
         cli.print_json_lines(model.predict(*paths, probabilities=probabilities))
 
 
-def export_run(run_directory: str | Path, output_path: str | Path) -> None:
-    from cda_toolkit.export import build_row_program, export_model
+def export_run(run_directory: str | Path, output_path: Path) -> None:
+    from cda_toolkit.export import build_row_program, check_output_path, export_model
 
     from .images.export import build_image_program
     from .predict import ImageModel, load_model
 
+    check_output_path(output_path)
     model = load_model(run_directory, "cpu")
     build_program = build_image_program if isinstance(model, ImageModel) else build_row_program
-    export_model(model, Path(output_path).expanduser(), build_program)
+    export_model(model, output_path, build_program)
 
 
 @contextmanager

@@ -88,9 +88,11 @@ def read_mnist(root: Path, part: str) -> tuple[data.LabelledImages, bool]:
     """Read `part`, "train" or "test", and return whether its uncompressed files are official."""
     stem = {"train": "train", "test": "t10k"}[part]
     paths, is_official = [], True
+    all_names = ", ".join(f"{key}-ubyte" for key in MD5)
     for key in f"{stem}-images-idx3", f"{stem}-labels-idx1":
         name, (download_md5, md5) = f"{key}-ubyte.gz", MD5[key]
-        paths.append(data.ensure_file(root, f"MNIST/raw/{name}", [f"{URL}/{name}"], download_md5))
+        urls = [f"{URL}/{name}"]
+        paths.append(data.ensure_file(root, f"MNIST/raw/{name}", urls, download_md5, all_names))
         is_official &= data.compute_checksum(data.read_file(paths[-1])) == md5
     return data.read_idx_files(paths[0], paths[1], class_count=10), is_official
 

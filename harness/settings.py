@@ -9,8 +9,8 @@ from cda_toolkit.messages import InputError, Option
 from cda_toolkit.settings import LEARNER, TableSettings, define_setting
 
 from . import data, registry
-from .images import backbones
 from .datasets import DATASETS, get_dataset
+from .images import backbones
 
 ENCODERS = "auto", "cnn", backbones.RESNET50
 

@@ -1,10 +1,12 @@
 """Synthetic tables of four periods, of which the first two are labelled."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from harness import arguments, datasets
 
@@ -74,3 +76,22 @@ def make_sensor_frame(row_count=300, labelled_count=200):
     ).round({"flow": 2})
     labels = pd.Series(np.where(is_warm, "ethanol", "ammonia"), name="gas")
     return X, labels.where(labels.index < labelled_count), labels
+
+
+def make_domains(sample, probe_count=6, row_count=90, class_count=3):
+    """Return x, y, domains and attribute values: two sources at 0, and shuffled probes up to 1."""
+    values = torch.cat([torch.zeros(2), (torch.randperm(probe_count) + 1) / probe_count])
+    domains = torch.arange(2 + probe_count).repeat_interleave(row_count)
+    y = torch.arange(len(domains)) % class_count
+    return sample(y, values[domains]), y, domains, values
+
+
+def make_rotation_sampler(radius, radians):
+    """Three clusters on a circle, which rotates by `radians` over the attribute's range."""
+
+    def sample(y, u):
+        angle = y * math.tau / 3 + radians * u
+        centres = radius * torch.stack([angle.cos(), angle.sin(), 0 * u, 0 * u], 1)
+        return centres + torch.randn(len(y), 4)
+
+    return sample

@@ -62,18 +62,22 @@ def build_row_program(model: TableModel) -> Program:
     return Program([network], example, dynamic_axes, about)
 
 
-def export_model(model: TableModel, path: Path, build_program: Callable[[Any], Program]) -> None:
-    """Write a `model` on the CPU in the format that the suffix names. It is unusable afterwards."""
+def check_output_path(path: Path) -> None:
+    """Raise unless `path` is new, and its suffix names a format that can be written."""
     suffix = path.suffix.lower()
-    if suffix == ".pt2":
-        serialize = serialize_pt2
-    elif suffix != ".onnx":
+    if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"the file of --export must end in .onnx or .pt2; got {path.name}")
-    elif not all(map(find_spec, ONNX_PACKAGES)):
+    if suffix == ".onnx" and not all(map(find_spec, ONNX_PACKAGES)):
         raise RuntimeError(f"--export to ONNX needs: pip install {' '.join(ONNX_PACKAGES)}")
+    storage.check_absent(path)
+
+
+def export_model(model: TableModel, path: Path, build_program: Callable[[Any], Program]) -> None:
+    """Write a `model` on the CPU to a checked `path`. The model is unusable afterwards."""
+    if path.suffix.lower() == ".pt2":
+        serialize = serialize_pt2
     else:
         from .onnx_file import serialize_onnx as serialize
-    storage.check_absent(path)
     layers, example, dynamic_axes, about = build_program(model)
     network = nn.Sequential(*layers, model.target.activation).eval().requires_grad_(False)
     metadata = {"about.json": json.dumps(model.target.describe_outputs() | about)}

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-import zipfile
+import shutil
 from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
@@ -51,8 +51,9 @@ def ensure_fgnet(root: Path) -> Path:
     for candidate in directory, root / "images", root:
         if candidate.is_dir() and any(map(NAME_PATTERN.fullmatch, os.listdir(candidate))):
             return candidate
-    with data.download_file([URL], MD5, directory) as path, zipfile.ZipFile(path) as archive:
-        archive.extractall(path.parent)
+    hint = f"extract FGNET.zip so that 001A02.JPG and the other images are in {directory}"
+    with data.download_file([URL], MD5, directory.parent, hint) as path:
+        shutil.unpack_archive(path, path.parent, "zip")
         return (path.parent / "FGNET" / "images").replace(directory)
 
 

@@ -24,9 +24,7 @@ NETWORK_PATHS = (
     *("harness/run/pipeline.py", "harness/run/resume.py"),
 )
 BACKBONE_PATHS = "harness/images/backbones.py", "harness/images/feature"
-IMAGE_PATHS = tuple(
-    f"harness/images/{name}.py" for name in ("decoding", "directory", "tasks")
-)
+IMAGE_PATHS = tuple(f"harness/images/{name}.py" for name in ("decoding", "directory", "tasks"))
 REFERENCE_PATTERN = re.compile(r"^ *(?:from|import) (?:.*\([^)]*\)|.*)|\bmethods\.\w+", re.M)
 
 

@@ -55,11 +55,14 @@ def list_loaded_paths(code, *arguments):
     """Run `code` in a new process. Return the names of its modules, and the paths of ours."""
     script = (
         f"import json, sys; sys.path.insert(0, {str(REPOSITORY)!r}); {code}; "
-        "print(json.dumps({name: vars(m).get('__file__') for name, m in [*sys.modules.items()] if m}))"
+        "modules = [(name, module) for name, module in sys.modules.items() if module]; "
+        "print(json.dumps({name: vars(module).get('__file__') for name, module in modules}))"
     )
     output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
     modules = json.loads(output.splitlines()[-1])
-    return modules.keys(), [path for path in SOURCE_PATHS if str(REPOSITORY / path) in modules.values()]
+    return modules.keys(), [
+        path for path in SOURCE_PATHS if str(REPOSITORY / path) in modules.values()
+    ]
 
 
 @pytest.mark.parametrize("name", ["cda.py", "data.py"])

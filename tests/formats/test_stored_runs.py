@@ -66,7 +66,14 @@ def test_stored_run_predicts_and_opens_unchanged(run_command, name):
     assert load_result(f"{name}/run") == stored_result
 
 
-@pytest.mark.parametrize("name", TRAINING_FLAGS)
+def test_run_that_held_out_other_rows_restarts_and_keeps_its_checkpoint(run_command):
+    stored_bytes = Path("codes/halfway/checkpoint.pt").read_bytes()
+    output = run_command(f"{TRAINING_FLAGS['codes']} {SHARED_FLAGS} --out codes/halfway")
+    assert output.status == 0 and "so the run restarts" in output.err
+    assert Path("codes/halfway/old-checkpoint.pt").read_bytes() == stored_bytes
+
+
+@pytest.mark.parametrize("name", ["table", "trajectory", "backbone"])
 def test_stored_run_resumes_to_stored_weights(run_command, name):
     output = run_command(f"{TRAINING_FLAGS[name]} {SHARED_FLAGS} --out {name}/halfway")
     assert "resuming at step 20" in output.err, output.err

@@ -93,7 +93,9 @@ def test_train_network_writes_no_file_and_installs_no_signal_handler(task, capsy
     paths = set(Path().rglob("*"))
     expected = get_handlers()
     handlers_by_step = []
-    loop.train_network(make_settings("cda"), task, lambda *_: handlers_by_step.append(get_handlers()))
+    loop.train_network(
+        make_settings("cda"), task, lambda *_: handlers_by_step.append(get_handlers())
+    )
     assert handlers_by_step == [expected] * 3 and get_handlers() == expected
     assert set(Path().rglob("*")) == paths
     assert capsys.readouterr() == ("", "")

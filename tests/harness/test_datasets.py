@@ -14,8 +14,7 @@ from support import write_domains, write_emnist, write_fgnet, write_smallnorb
 import data
 from harness import datasets
 from harness.images import faces
-from harness.images.decoding import ImageRecord
-from harness.images.partition import assign_folds
+from harness.images.tasks import ImageRecord, assign_folds
 from harness.run import pipeline
 from harness.settings import resolve_settings
 from harness.task import split_sources
@@ -165,7 +164,6 @@ def test_failed_fgnet_download_leaves_no_files(server, fgnet_archive, fault):
     assert not [path for path in Path("datasets").rglob("*") if path.is_file()]
 
 
-@pytest.mark.xfail(strict=True, reason="the hint names neither an image nor their directory")
 def test_failed_fgnet_download_gives_manual_hint(fgnet_archive):
     fgnet_archive.unlink()
     with pytest.raises(OSError, match="could not download") as failure:

@@ -266,7 +266,7 @@ def test_checkpoint_format_is_unchanged(run_command, image_directory):
     checkpoint = storage.load_checkpoint(Path("run"))
     keys = "classes config cuda_rng data format front input pretrained rng seconds step trainer"
     newer_keys = "method_fingerprint calibration column_reference estimator attribute_format"
-    newer_keys += " label_format late_row_hashes"
+    newer_keys += " label_format late_row_hashes precision"
     assert sorted(checkpoint) == sorted([*keys.split(), *newer_keys.split()])
     assert checkpoint["input"] == {
         "channels": 3,

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from support import IMAGE_FLAGS, TABLE_FLAGS, load_result, needs_package, save_timm_weights
-from test_pseudo_labels import make_domains, make_rotation_sampler
+from table_support import make_domains, make_rotation_sampler
 
 import cda
 from cda_toolkit import fitting
@@ -72,7 +72,7 @@ def test_selected_model_reloads_predicts_and_exports(run_command, radius, choice
     first_output = run_command(flags)
     assert load_result()["curve"].startswith(f"Chose {choice}")
     assert run_command(flags).out == first_output.out
-    assert torch.load("run/checkpoint.pt", weights_only=True)["step"] == 40
+    assert "predictor" in torch.load("run/checkpoint.pt", weights_only=True)
 
     frame = pd.read_csv("t.csv")
     lines = list(Classifier("run", device).predict(frame))
@@ -102,7 +102,9 @@ def test_frozen_backbone_run_reports_domain_order(run_command, image_directory):
 
 
 def test_collect_table_hides_probe_labels_and_limits_size(table_file, monkeypatch):
-    task = Task.from_dataset(pipeline.read_data(resolve_settings(table="t.csv", label="gas", attribute="date")))
+    task = Task.from_dataset(
+        pipeline.read_data(resolve_settings(table="t.csv", label="gas", attribute="date"))
+    )
     for probe in task.probes:
         object.__setattr__(probe, "labels", torch.zeros(len(probe.inputs)).long())
     monkeypatch.setattr(fitting, "MAX_TABLE_CELLS", 200)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_pseudo_labels import make_domains, make_rotation_sampler
+from table_support import make_domains, make_rotation_sampler
 
 from cda_toolkit.export.portable import remove_device_bindings
 from cda_toolkit.learner import (

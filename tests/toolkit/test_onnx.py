@@ -17,9 +17,9 @@ from table_support import make_sensor_frame, save_frame
 from cda import DriftClassifier, DriftRegressor
 from cda_toolkit import export, scaling
 from cda_toolkit.dataset import Columns
-from cda_toolkit.learner.rescaling import fit_rescaler
+from cda_toolkit.learner.ensemble import fit_rescaler
 from cda_toolkit.learner.trees import convert_trees, fit_boosted_trees
-from harness.benchmarks import estimators
+from harness.benchmarks import interfaces
 from harness.images.export import KERNELS, Resize, build_image_program
 from harness.predict import load_model
 from harness.task import ImageSpec
@@ -277,7 +277,7 @@ def test_failed_conversion_is_one_line_and_no_file(run_failing_command, monkeypa
 
 @pytest.mark.slow
 def test_benchmark_and_its_reference_predict_equal_probabilities(monkeypatch):
-    monkeypatch.setattr(estimators, "TRAINING_ROW_COUNT", 200)
+    monkeypatch.setattr(interfaces, "TRAINING_ROW_COUNT", 200)
     torch.manual_seed(0)
-    measured, reference = estimators.prepare_onnx_prediction(20, torch.device("cpu"))
+    measured, reference = interfaces.prepare_onnx_prediction(20, torch.device("cpu"))
     np.testing.assert_allclose(measured["ONNX Runtime"](), reference["predict_proba"](), atol=1e-5)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from table_support import make_domains, make_rotation_sampler
 
 from cda_toolkit.learner import pseudo_labels
 from cda_toolkit.learner.ensemble import fit_ensemble
@@ -22,25 +23,6 @@ from cda_toolkit.learner.self_training import compute_logits, compute_moments
 @pytest.fixture(autouse=True)
 def set_seed():
     torch.manual_seed(0)
-
-
-def make_domains(sample, probe_count=6, row_count=90, class_count=3):
-    """Return x, y, domains and attribute values: two sources at 0, and shuffled probes up to 1."""
-    values = torch.cat([torch.zeros(2), (torch.randperm(probe_count) + 1) / probe_count])
-    domains = torch.arange(2 + probe_count).repeat_interleave(row_count)
-    y = torch.arange(len(domains)) % class_count
-    return sample(y, values[domains]), y, domains, values
-
-
-def make_rotation_sampler(radius, radians):
-    """Three clusters on a circle, which rotates by `radians` over the attribute's range."""
-
-    def sample(y, u):
-        angle = y * math.tau / 3 + radians * u
-        centres = radius * torch.stack([angle.cos(), angle.sin(), 0 * u, 0 * u], 1)
-        return centres + torch.randn(len(y), 4)
-
-    return sample
 
 
 def sample_rings(y, u):
