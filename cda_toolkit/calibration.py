@@ -51,9 +51,8 @@ def fit_calibration(model: Any, dataset: Dataset, balance_classes: bool) -> dict
         calibration["temperature"] = fit_temperature(probabilities, labels)
     if balance_classes:
         sample = sample_groups(dataset.sources, MAX_SAMPLE_COUNT)
-        probabilities = predict_rows(
-            apply_calibration(model, calibration), dataset, *sample.values()
-        )
+        calibrated = apply_calibration(model, calibration)
+        probabilities = predict_rows(calibrated, dataset, *sample.values())
         calibration["offsets"] = (-probabilities.mean(0).clamp(min=MIN_PROBABILITY).log()).tolist()
     return calibration
 

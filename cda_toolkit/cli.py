@@ -11,16 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import nn
 
-import cda
-
-from . import runs, storage
-from .comparators import Comparator
-from .dataset import Dataset
-from .evaluate import Report, evaluate_samples, evaluate_table
-from .fitting import fit_checkpoint, fit_learner
-from .model import TableModel, is_table_file, restore_model
+from . import storage
+from .evaluate import Comparator, Report, evaluate_samples, evaluate_table
+from .fitting import fit_checkpoint
+from .model import TableModel, is_table_file
 from .selection import select_samples
 from .settings import TableSettings
 from .table import Table, reading, writing
@@ -32,22 +27,6 @@ if TYPE_CHECKING:
     from .walk_forward import Fold
 
 MARKER = "?"  # in the label column of a selected row; training reads it as a blank label
-
-
-def run_fit(
-    dataset: Dataset,
-    settings: TableSettings,
-    description: storage.Checkpoint,
-    directory: Path,
-    stored: storage.Checkpoint | None,
-) -> tuple[nn.Module, storage.Checkpoint]:
-    """Return the learner's model and its checkpoint, which is `stored`, or fitted and saved."""
-    checkpoint = runs.reopen_run(directory, stored, description, settings, dataset)
-    if checkpoint is None:
-        checkpoint = description | fit_learner(dataset, settings)
-        storage.save_checkpoint(directory, checkpoint)
-    device = cda.select_device(settings.device)
-    return restore_model(checkpoint, dataset.input_spec, dataset.preprocessor, device), checkpoint
 
 
 def run_write(model: TableModel, path: Path, output_path: Path, probabilities: bool) -> None:

@@ -17,17 +17,25 @@ from sklearn.utils.validation import check_is_fitted
 
 import cda
 
-from . import comparators, frames, migrations, report, runs, storage, table
+from . import frames, migrations, report, runs, storage, table
 from .dataset import Dataset
-from .evaluate import Evaluation, evaluate_table, tabulate_column_drift
-from .fitting import fit_checkpoint, import_bridge
+from .evaluate import (
+    Comparator,
+    Evaluation,
+    evaluate_table,
+    tabulate_column_drift,
+    wrap_estimator,
+    wrap_model,
+)
+from .fitting import fit_checkpoint, import_bridge, isolate_torch_state
 from .model import Inputs, TableModel
 from .results import build_result
 from .selection import select_samples
 from .settings import LEARNER, TableSettings
 from .table import schema
-from .table.preparation import COPIES_NOTE, ROW_NUMBER, prepare_dataset
-from .torch_state import isolate_torch_state
+from .table.binning import ROW_NUMBER
+from .table.duplicates import COPIES_NOTE
+from .table.preparation import prepare_dataset
 
 LABEL_REASON = "the label"  # why a column of `X` is left out, if `y` was taken from it
 PICKLE_NAME = Path("the estimator")  # in error messages
@@ -79,14 +87,14 @@ class DriftEstimator(BaseEstimator):
         settings = self._resolve_settings(label_name, attribute_name, column_names)
         with isolate_torch_state(torch.cuda.device_count()):
             dataset = prepare_dataset(rows, settings, weights)
-            self._print(*dataset.summary)
+            if self.verbose:
+                print(*dataset.summary, f"Training {settings.method}...", sep="\n", flush=True)
             left_out = {label_name: LABEL_REASON} if label_name in frame else {}
             for note in list_warnings(dataset, left_out, self.verbose):
                 warnings.warn(note, stacklevel=2)
-            self._print(f"Training {settings.method}...")
             checkpoint = fit_checkpoint(dataset, settings, self.verbose)
             checkpoint["estimator"] = {
-                "labels": self._describe_labels(labels, dataset.classes),
+                "labels": frames.describe_labels(labels, dataset.classes),
                 "column_names": column_names[: X.shape[1]] if hasattr(X, "iloc") else column_names,
                 "has_names": has_names,
             }
@@ -160,9 +168,8 @@ class DriftEstimator(BaseEstimator):
         from . import plots  # matplotlib is slow to import
 
         model, directory = self._get_model(), Path(run_directory).expanduser()
-        png = plots.plot_run(
-            [self.result_], TableSettings.from_dict(model.config).title, model.classes
-        )
+        title = TableSettings.from_dict(model.config).title
+        png = plots.plot_run([self.result_], title, model.classes)
         with storage.lock_directory(directory):
             for name in storage.CHECKPOINT, storage.RESULT:
                 storage.check_absent(directory / name)
@@ -185,10 +192,18 @@ class DriftEstimator(BaseEstimator):
         if settings.regression != cls._is_regression:
             expected = "DriftRegressor" if settings.regression else "DriftClassifier"
             raise ValueError(f"{directory} holds the model of a {expected}; use {expected}.load")
-        estimator, parameters = cls(device=device), extract_parameters(settings)
-        estimator.set_params(
-            **{name: parameters[name] for name in estimator.get_params().keys() & parameters}
+        changes = {name: value for name in OTHER_TABLE_SETTINGS if (value := vars(settings)[name])}
+        estimator = cls(
+            None if settings.attribute == ROW_NUMBER else settings.attribute,
+            method=settings.method,
+            categorical=settings.categorical,
+            ignore=settings.ignore,
+            settings={**changes, **settings.other_settings} or None,
+            device=device,
+            random_state=settings.seed,
         )
+        if settings.balanced:
+            estimator.set_params(balanced=True)
         model = TableModel(checkpoint, str(device))
         model.selected_hashes = storage.load_selection(directory)
         estimator._set_fitted_attributes(model, storage.load_result(directory / storage.RESULT))
@@ -272,10 +287,6 @@ class DriftEstimator(BaseEstimator):
         if metadata["has_names"]:
             self.feature_names_in_ = np.array(self._column_names, object)
 
-    def _describe_labels(self, labels: pd.Series, classes: Sequence[str]) -> dict[str, Any] | None:
-        """Return what `_restore_labels` needs to give predictions the type of `labels`."""
-        return None
-
     def _restore_labels(self, checkpoint: storage.Checkpoint) -> None:
         """Set the fitted attributes that describe the labels, if there are any."""
 
@@ -310,10 +321,6 @@ class DriftEstimator(BaseEstimator):
                 f"{self.n_features_in_} features as input"
             )
         return frame.set_axis(self._column_names, axis=1)
-
-    def _print(self, *lines: str) -> None:
-        if self.verbose:
-            print(*lines, sep="\n", flush=True)
 
 
 class DriftClassifier(ClassifierMixin, DriftEstimator):
@@ -378,13 +385,12 @@ class DriftClassifier(ClassifierMixin, DriftEstimator):
         decisions = np.array(self._class_order)[indices]
         return self._score_labelled_rows(accuracy_score, decisions, y, sample_weight)
 
-    def _describe_labels(self, labels: pd.Series, classes: Sequence[str]) -> dict[str, Any]:
-        return frames.describe_labels(labels, classes)
-
     def _restore_labels(self, checkpoint: storage.Checkpoint) -> None:
-        description = {"values": checkpoint["classes"], "dtype": "object"}  # from the command line
-        labels = frames.restore_labels((checkpoint["estimator"] or {}).get("labels", description))
-        self._class_order = frames.sort_labels(labels)
+        stored = {"values": checkpoint["classes"], "dtype": "object"}  # from the command line
+        stored = (checkpoint["estimator"] or {}).get("labels", stored)
+        labels = np.array(stored["values"], stored["dtype"])
+        sort_keys = [(isinstance(label, str), label) for label in labels]  # text after numbers
+        self._class_order = sorted(range(len(labels)), key=sort_keys.__getitem__)
         self.classes_ = labels[self._class_order]
 
 
@@ -428,28 +434,10 @@ class DriftRegressor(RegressorMixin, DriftEstimator):
 DriftClassifier.__module__ = DriftRegressor.__module__ = "cda"
 
 
-def create_comparator(estimator: Any, X: Any) -> comparators.Comparator | None:
+def create_comparator(estimator: Any, X: Any) -> Comparator | None:
     if isinstance(estimator, DriftEstimator):
-        return comparators.wrap_model(
-            estimator._get_model(), "the other model", estimator._align(X)
-        )
-    return None if estimator is None else comparators.wrap_estimator(estimator, X)
-
-
-def extract_parameters(settings: TableSettings) -> dict[str, Any]:
-    """Return the estimator's parameters that give `settings`."""
-    other_settings = {
-        name: value for name in OTHER_TABLE_SETTINGS if (value := getattr(settings, name))
-    }
-    return {
-        "attribute": None if settings.attribute == ROW_NUMBER else settings.attribute,
-        "method": settings.method,
-        "categorical": settings.categorical,
-        "ignore": settings.ignore,
-        "balanced": settings.balanced,
-        "settings": {**other_settings, **settings.other_settings} or None,
-        "random_state": settings.seed,
-    }
+        return wrap_model(estimator._get_model(), "the other model", estimator._align(X))
+    return None if estimator is None else wrap_estimator(estimator, X)
 
 
 def list_warnings(dataset: Dataset, left_out: Mapping[str, str], verbose: bool) -> list[str]:

@@ -1,28 +1,30 @@
-"""Scoring a fitted model on new labelled data, without training."""
+"""Scoring a fitted model on new labelled data, alone or against another model."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
 from . import migrations, report, storage
-from .comparators import Comparator
 from .evaluation import drift, metrics
-from .evaluation.comparison import Decisions, compare_decisions
-from .evaluation.targets import Record, Target, get_target_type
-from .model import Inputs, TableModel
+from .evaluation.targets import Record, Target, compare_decisions, get_target_type
+from .model import Decisions, Inputs, TableModel
 from .provenance import compute_fingerprint
 from .table import Table, encoding
+from .table.labels import LabelColumn
 from .table.periods import Periods, read_periods
-from .table.scoring import LabelColumn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+# The other model of a comparison. It takes our model's target, and samples as `read_inputs` does.
+Comparator = Callable[[Target, Any], Decisions]
 
 SELECTED_REASON = (
     "they were selected. Disagreements compare two models only together with the unlabelled rows"
@@ -196,3 +198,32 @@ def tabulate_column_drift(record: Record) -> "DataFrame":
         for row in record["column_drift"]
     }
     return pd.DataFrame.from_dict(rows, "index")
+
+
+def wrap_model(model: TableModel, name: str, own_source: Any = None) -> Comparator:
+    """Return `model` as a comparator. It reads any `own_source` in place of the given one."""
+
+    def decide(target: Target, source: Any) -> Decisions:
+        if model.target.name != target.name:
+            raise ValueError(
+                f"{name} predicts {model.target.name}, and this model predicts {target.name}"
+            )
+        source = source if own_source is None else own_source
+        inputs = model.read_inputs(source, allows_blank_columns=True)
+        predictions = model.target.decode(model.compute_outputs(inputs))
+        return model.describe_decisions(name, target.encode(predictions), inputs)
+
+    return decide
+
+
+def wrap_estimator(estimator: Any, X: Any) -> Comparator:
+    """Return a scikit-learn estimator as a comparator on the rows `X`."""
+    name = type(estimator).__name__
+    if not hasattr(estimator, "predict"):
+        raise ValueError(f"against must be a fitted estimator with a predict method; got a {name}")
+    # It may have been fitted without the attribute. LightGBM replaces the spaces in a name.
+    columns = {str(column).replace(" ", "_"): column for column in getattr(X, "columns", [])}
+    keys = [column.replace(" ", "_") for column in getattr(estimator, "feature_names_in_", [])]
+    if keys and columns.keys() >= set(keys):
+        X = X[[columns[key] for key in keys]]
+    return lambda target, _: Decisions(name, target.encode(estimator.predict(X)))

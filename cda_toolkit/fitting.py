@@ -1,6 +1,9 @@
 """From a `Dataset` to the checkpoint of a fitted model."""
 
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +19,25 @@ from .storage import Checkpoint
 
 MAX_TABLE_CELLS = 2**27  # of the labelled rows, and of the unlabelled rows
 MIN_SAMPLE_SIZE = 100  # of a domain, so that a few late labels are never dropped
+GLOBAL_STATE_LOCK = threading.RLock()
+
+
+@contextmanager
+def isolate_torch_state(gpu_count: int = 0) -> Iterator[None]:
+    """Run the block in float32 with gradients, in one thread at a time.
+
+    Afterwards, restore the default dtype, cuDNN's benchmark flag, and the random state of the CPU
+    and of the first `gpu_count` GPUs.
+    """
+    with GLOBAL_STATE_LOCK:
+        was_benchmarking, default_dtype = torch.backends.cudnn.benchmark, torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            with torch.random.fork_rng(range(gpu_count)), torch.enable_grad():
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = was_benchmarking
+            torch.set_default_dtype(default_dtype)
 
 
 def import_bridge() -> Any:

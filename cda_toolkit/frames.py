@@ -10,8 +10,8 @@ import pyarrow as pa
 from sklearn.utils import check_array, column_or_1d
 
 from . import table
+from .table.binning import ROW_NUMBER
 from .table.encoding import encode_categories
-from .table.preparation import ROW_NUMBER
 
 LABEL_NAME = "y"  # of the label column, if `y` has no name
 
@@ -127,8 +127,10 @@ def get_column_names(columns: Any, column_names: Sequence[str]) -> list[str] | N
     return [get_column_name(column, column_names) for column in columns]
 
 
-def describe_labels(labels: pd.Series, classes: Sequence[str]) -> dict[str, Any]:
+def describe_labels(labels: pd.Series, classes: Sequence[str]) -> dict[str, Any] | None:
     """Return the most frequent label of each of `classes`, in a form that a checkpoint can hold."""
+    if not classes:  # the target is a number
+        return None
     counts = labels.value_counts()
     distinct = pd.Series(counts.index[counts > 0].to_numpy())
     column = table.convert_frame(distinct.to_frame(LABEL_NAME)).get_column(LABEL_NAME, set())
@@ -144,13 +146,3 @@ def describe_labels(labels: pd.Series, classes: Sequence[str]) -> dict[str, Any]
                 f"y has the label {item!r}; expected text, numbers, booleans or datetime64"
             )
     return {"values": items, "dtype": str(array.dtype)}
-
-
-def restore_labels(description: dict[str, Any]) -> np.ndarray:
-    """The inverse of `describe_labels`."""
-    return np.array(description["values"], description["dtype"])
-
-
-def sort_labels(labels: np.ndarray) -> list[int]:
-    """Return the indices that sort `labels`, with any text after the numbers."""
-    return sorted(range(len(labels)), key=lambda i: (isinstance(labels[i], str), labels[i]))

@@ -65,8 +65,9 @@ def migrate_checkpoint(checkpoint: dict[str, Any], version: int, path: Path) -> 
 
 
 def has_obsolete_hold_out(checkpoint: dict[str, Any]) -> bool:
-    """Whether a reader that may have held out other rows than today's read its table."""
-    return checkpoint["format"] < 6 and "columns" in checkpoint["input"]
+    """Whether it is unfinished, and its table's reader may have held out other rows than ours."""
+    is_unfinished = "trainer" in checkpoint and checkpoint["step"] < checkpoint["config"]["steps"]
+    return is_unfinished and checkpoint["format"] < 6 and "columns" in checkpoint["input"]
 
 
 def migrate_vector_trainer(checkpoint: dict[str, Any]) -> None:

@@ -15,19 +15,17 @@ import cda
 from . import scaling
 from .calibration import apply_calibration
 from .dataset import Columns, Indexable
-from .evaluation.comparison import Decisions
 from .evaluation.targets import create_target
-from .fitting import import_bridge
+from .fitting import import_bridge, isolate_torch_state
 from .inference import find_predictor, iterate_outputs
 from .learner import restore_predictor
 from .messages import InputError, Option
 from .storage import Checkpoint
 from .table import Table, convert_frame, convert_to_pandas, encoding, make_key, reading
 from .table.duplicates import hash_rows
+from .table.labels import LabelColumn
 from .table.periods import Periods
 from .table.preparation import read_embeddings
-from .table.scoring import LabelColumn
-from .torch_state import isolate_torch_state
 
 
 class Inputs(NamedTuple):
@@ -40,6 +38,15 @@ class Inputs(NamedTuple):
         samples, attribute = self
         samples = samples[indices] if isinstance(samples, Tensor) else [samples[i] for i in indices]
         return type(self)(samples, None if attribute is None else attribute[indices])
+
+
+class Decisions(NamedTuple):
+    """One model's decisions for N rows, and how it has biased their labels. All are (N,)."""
+
+    name: str
+    values: np.ndarray
+    is_late: np.ndarray | bool = False  # it trained on the row's late label
+    is_selected: np.ndarray | bool = False  # it proposed the row for labelling
 
 
 class DriftWarning(UserWarning):

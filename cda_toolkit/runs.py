@@ -69,7 +69,12 @@ def reopen_run(
             if (directory / name).exists():
                 raise FileExistsError(f"{directory} already has a {name}; choose another --out")
         return None
-    differences = list_differences(type(settings).from_dict(stored["config"]), settings)
+    stored_values = type(settings).from_dict(stored["config"]).identity
+    differences = [
+        f"{Option(name).format_flag()} is {stored_values.get(name)} there and {value} here"
+        for name, value in settings.identity.items()
+        if value != stored_values.get(name)
+    ]
     if has_same_files(directory, metadata):  # another release may have read them differently
         description = description | {"data": stored["data"]}
     if differences := differences or list_data_differences(stored, description):
@@ -81,10 +86,8 @@ def reopen_run(
     if "trainer" in stored:
         status += f" at step {stored['step']} of {stored['config']['steps']}"
     print(f"{directory}: {status}", file=sys.stderr)
-    fingerprint, current_fingerprint = (
-        stored["method_fingerprint"],
-        description["method_fingerprint"],
-    )
+    fingerprint = stored["method_fingerprint"]
+    current_fingerprint = description["method_fingerprint"]
     if fingerprint != current_fingerprint:
         print(
             f"note: the code of {settings.method} has changed, or an earlier release trained "
@@ -95,15 +98,6 @@ def reopen_run(
         if fingerprint and not is_finished(stored):  # neither version may claim the result
             fingerprint = compute_fingerprint(fingerprint, current_fingerprint)
     return stored | {"config": description["config"], "method_fingerprint": fingerprint}
-
-
-def list_differences(stored: TableSettings, requested: TableSettings) -> list[str]:
-    stored_values = stored.identity
-    return [
-        f"{Option(name).format_flag()} is {stored_values.get(name)} there and {value} here"
-        for name, value in requested.identity.items()
-        if value != stored_values.get(name)
-    ]
 
 
 def list_data_differences(stored: Checkpoint, requested: Mapping[str, Any]) -> list[str]:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from . import learner
-from .evaluation.comparison import Decisions
 from .inference import iterate_outputs
-from .model import Inputs, TableModel
+from .model import Decisions, Inputs, TableModel
 
 
 def select_samples(

@@ -113,13 +113,9 @@ def create_parser(has_methods: bool) -> Parser:
         default = "" if field.default is None else f" (default: {field.default})"
         flags[name] = field.type, (CONFIG_HELP.get(name) or field.metadata["help"]) + default
     if has_methods:
-        flags["method"] = (
-            str,
-            f"{flags['method'][1]}. One of {', '.join(registry.discover_methods())}",
-        )
-        flags = flags | {
-            name: flag for name, flag in list_method_flags().items() if name not in flags
-        }
+        method_names = ", ".join(registry.discover_methods())
+        flags["method"] = str, f"{flags['method'][1]}. One of {method_names}"
+        flags |= {name: flag for name, flag in list_method_flags().items() if name not in flags}
     for title, names in GROUPS.items():
         group = parser.add_argument_group(title)
         for name in names.split():

@@ -12,19 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cda_toolkit import fitting, provenance, runs
+import cda
+from cda_toolkit import fitting, provenance, runs, storage
 from cda_toolkit.dataset import Columns, Dataset
 from cda_toolkit.learner import select_state
+from cda_toolkit.model import restore_model
 from cda_toolkit.settings import TableSettings
 from cda_toolkit.storage import Checkpoint
 from cda_toolkit.table import Table, manifest, preparation
+from cda_toolkit.table.duplicates import hold_out_rows
 
 from . import registry
 from .images.tasks import build_manifest_task
 from .run import resume
 from .settings import Settings, resolve_network_settings
 from .task import Task
-from .training import loop, models
+from .training import loop
 
 
 def load_table(settings: Settings) -> Task | Dataset:
@@ -43,6 +46,7 @@ def convert_table(table: Table, settings: Settings) -> Task | Dataset:
     if not settings.embeddings and (
         paths := manifest.find_image_paths(training.table, training.feature_names)
     ):
+        hold_out_rows([], training, settings.validate)
         return build_manifest_task(settings, training, paths)
     settings.check_takes_rows()
     return preparation.build_dataset(training, settings, stored_schema=schema)
@@ -67,12 +71,9 @@ def train_network(
     settings, task = resolve_network_settings(table_settings), Task.from_dataset(dataset)
     start_time = time.perf_counter()
     trainer = loop.train_network(settings, task, show_progress=show_progress)
-    description = resume.describe_run(settings, task) | {
-        "seconds": time.perf_counter() - start_time
-    }
-    return resume.build_checkpoint(trainer, description, task) | resume.describe_trainer(
-        trainer, task
-    )
+    description = resume.describe_run(settings, task) | resume.describe_trainer(trainer, task)
+    description["seconds"] = time.perf_counter() - start_time
+    return resume.build_checkpoint(trainer, description, task)
 
 
 def restore_network(checkpoint: Checkpoint, input_spec: Any, front: nn.Module | None) -> nn.Module:
@@ -80,7 +81,7 @@ def restore_network(checkpoint: Checkpoint, input_spec: Any, front: nn.Module | 
     state = select_state(checkpoint["trainer"], "model")
     network = registry.get_trainer_type(settings.method).restore_model(state)
     if network is None:
-        network = models.build_model(settings, input_spec, front, len(checkpoint["classes"]))
+        network = loop.build_model(settings, input_spec, front, len(checkpoint["classes"]))
     network.load_state_dict(state)
     return network
 
@@ -100,12 +101,13 @@ def train_learner(
     settings: Settings, dataset: Dataset, directory: Path, stored: Checkpoint | None
 ) -> tuple[nn.Module, Checkpoint]:
     """Like `resume.train_or_resume`, for the learner on a table or a frozen backbone's features."""
-    from cda_toolkit.cli import run_fit
-
+    stored_settings: TableSettings = settings
     if isinstance(dataset.input_spec, Columns):
-        table_settings = settings.to_table_settings()
-        description = runs.describe_run(
-            dataset, table_settings, provenance.get_learner_fingerprint()
-        )
-        return run_fit(dataset, table_settings, description, directory, stored)
-    return run_fit(dataset, settings, resume.describe_run(settings, dataset), directory, stored)
+        stored_settings = settings.to_table_settings()
+    description = resume.describe_run(stored_settings, dataset)
+    checkpoint = runs.reopen_run(directory, stored, description, stored_settings, dataset)
+    if checkpoint is None:
+        checkpoint = description | fitting.fit_learner(dataset, settings)
+        storage.save_checkpoint(directory, checkpoint)
+    device = cda.select_device(settings.device)
+    return restore_model(checkpoint, dataset.input_spec, dataset.preprocessor, device), checkpoint

@@ -75,7 +75,7 @@ def run_walk_forward(flags: Mapping[str, Any]) -> None:
 
 def apply_model(flags: Mapping[str, Any]) -> None:
     """Predict, select or evaluate with the run in --out."""
-    from cda_toolkit import cli, comparators
+    from cda_toolkit import cli, evaluate
 
     from .predict import DriftWarning, load_model
 
@@ -86,7 +86,7 @@ def apply_model(flags: Mapping[str, Any]) -> None:
     options = flags.get("device", "auto"), flags.get("ignore", ()), flags.get("embeddings")
     model, against = load_model(flags["out"], *options), None
     if "against" in flags:
-        against = comparators.wrap_model(load_model(flags["against"], *options), flags["against"])
+        against = evaluate.wrap_model(load_model(flags["against"], *options), flags["against"])
     if "evaluate" in flags:
         columns = {name: flags[name] for name in flags.keys() & {"label", "attribute", "bins"}}
         cli.run_evaluate(model, get_path("out"), get_path("evaluate"), against, **columns)

@@ -95,10 +95,6 @@ def is_replayable(method: str) -> bool:
     return False
 
 
-def has_fit_table(method: str) -> bool:
-    return get_trainer_type(method).fit_table is not methods.BaseMethod.fit_table
-
-
 def get_defaults(method: str, dataset: str) -> dict[str, Any]:
     """Return the defaults of the method's options, and its changes to the shared settings."""
     trainer_type = get_trainer_type(method)

@@ -58,9 +58,7 @@ class Settings(TableSettings, data.DataConfig, cda.Config):
     )
     out: str | None = define_setting(None, "the run directory (default: a new one in runs/)")
     save_every: float = define_setting(15.0, "seconds between checkpoints")
-    stored_input: Mapping[str, Any] | None = (
-        None  # the crop or the schema of a run that is repeated
-    )
+    stored_input: Mapping[str, Any] | None = None  # the crop or the schema of a repeated run
 
     def __post_init__(self) -> None:
         cda.Config.__post_init__(self)
@@ -130,10 +128,6 @@ class Settings(TableSettings, data.DataConfig, cda.Config):
     @property
     def is_pretrained(self) -> bool:
         return self.encoder not in ("auto", "cnn")
-
-    @property
-    def trains_backbone(self) -> bool:
-        return self.is_pretrained and not self.has_frozen_backbone
 
     @property
     def has_frozen_backbone(self) -> bool:

@@ -23,7 +23,8 @@ from cda_toolkit.provenance import get_hardware_name
 
 from . import cli
 from .arguments import Parser
-from .benchmarks import Benchmark, Jobs, interfaces, steps
+from .benchmarks import interfaces, steps
+from .benchmarks.interfaces import Benchmark, Jobs
 from .benchmarks.steps import AUTHORS_SIZES, Sizes, prepare_step
 
 WARM_UP_ROUNDS = 2

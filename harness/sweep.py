@@ -114,8 +114,9 @@ class Sweep:
         if not runs:
             return
         if options.slurm is None:
-            is_large = any(run.settings.trains_backbone for run in runs)
-            devices = local.assign_devices(runs[0].settings.device, options.jobs, is_large)
+            settings = [run.settings for run in runs]
+            is_large = any(each.is_pretrained and not each.has_frozen_backbone for each in settings)
+            devices = local.assign_devices(settings[0].device, options.jobs, is_large)
             outcomes, concurrency = local.run_jobs(runs, devices), len(devices)
         else:
             outcomes, concurrency = slurm.run_jobs(runs, options.out / "slurm", options.slurm), 1

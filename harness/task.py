@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -92,7 +93,7 @@ class Task(Metadata, data.Task):
         sizes = [len(domain.inputs) for domain in domains]
         rows = iter(torch.arange(sum(sizes)).split(sizes))
         sources, probes, scored = ({domain.name: next(rows) for domain in role} for role in roles)
-        values = [torch.nan if d.attribute is None else d.attribute for d in domains]
+        values = [domain.attribute for domain in domains]  # None becomes NaN
         labels = [
             torch.full((len(d.inputs),), -1) if d.labels is None else d.labels for d in domains
         ]
@@ -100,9 +101,7 @@ class Task(Metadata, data.Task):
             **self.get_metadata(),
             x=Concatenation([domain.inputs for domain in domains]),
             y=torch.cat(labels),
-            attribute_values=torch.tensor(values, dtype=torch.float64).repeat_interleave(
-                torch.tensor(sizes)
-            ),
+            attribute_values=torch.from_numpy(np.repeat(np.array(values, float), sizes)),
             attribute_by_domain={domain.name: domain.attribute for domain in domains},
             sources=sources,
             probes=probes,

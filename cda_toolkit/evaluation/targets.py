@@ -19,7 +19,7 @@ from .metrics import Predictions
 
 if TYPE_CHECKING:  # a run on images never imports the table reader
     from ..table import Table
-    from ..table.scoring import LabelColumn
+    from ..table.labels import LabelColumn
 
 Record = dict[str, Any]
 
@@ -66,7 +66,7 @@ class Classification:
         return {"classes": list(self.classes)}
 
     def read_labels(self, rows: "Table", name: str) -> "LabelColumn":
-        from ..table.scoring import read_classes
+        from ..table.labels import read_classes
 
         return read_classes(rows, name, list(self.classes))
 
@@ -169,8 +169,7 @@ class Regression:
         return {"output": "values (N, 1) in the target's unit", "unit": self.label_format["unit"]}
 
     def read_labels(self, rows: "Table", name: str) -> "LabelColumn":
-        from ..table.scoring import LabelColumn, describe_unlabelled
-        from ..table.targets import read_target_values
+        from ..table.labels import LabelColumn, describe_unlabelled, read_target_values
 
         column = rows.get_column(name)
         values = read_target_values(column, self.label_format)
@@ -237,3 +236,14 @@ def create_target(classes: Sequence[str], label_format: Mapping[str, Any] | None
 def get_target_type(record: Record) -> type[Target]:
     """Return the target type of a result or an evaluation."""
     return Regression if record["data"]["target"] == Regression.name else Classification
+
+
+def compare_decisions(
+    target: Target, own: np.ndarray, other: np.ndarray, labels: np.ndarray, is_labelled: np.ndarray
+) -> dict[str, Any]:
+    """Return the "difference" of the primary metric, `own` minus `other`, with its interval."""
+    return {
+        "compared_count": int(is_labelled.sum()),
+        "disagreement": 100 * float((own != other).mean()) if len(own) else None,
+        **target.estimate_difference(own, other, labels, is_labelled),
+    }

@@ -16,44 +16,14 @@ from ..dataset import Groups
 from ..messages import InputError, Option
 from . import dates, numbers
 from .column import Column, ParsedColumn
+from .labels import Labels
 from .table import Table
 
 # The bits of a row's role. With --backtest, a row can be both PROBE and SCORED.
 SOURCE, PROBE, SCORED = 1, 2, 4
+ROW_NUMBER = "row number"  # the name of an attribute that is only the row order
 MAX_UNBINNED_VALUES = 24
 DEFAULT_BIN_COUNT = 10
-
-
-@dataclass
-class RowAssignment:
-    """Each row's role and domain. The arrays have the shape (N,)."""
-
-    y: np.ndarray  # class indices, or 0 for a numeric label; -1 where the label is blank
-    roles: np.ndarray  # bit masks of SOURCE, PROBE and SCORED
-    domain_indices: np.ndarray  # indices into `attribute_by_domain`
-    attribute_by_domain: dict[str, float]  # each domain's mean attribute value, by its name
-    attribute_values: np.ndarray
-    has_attribute: bool  # False if the attribute is only the row order
-
-    @cached_property
-    def order(self) -> np.ndarray:
-        """The row indices in the order of the attribute, with ties in a random order."""
-        order = np.random.default_rng(0).permutation(len(self.y))
-        return order[self.attribute_values[order].argsort(kind="stable")]
-
-    def find_rows(self, role: int) -> np.ndarray:
-        """Return the indices of the rows that have any role in the bit mask `role`."""
-        return np.flatnonzero(self.roles & role)
-
-    def list_rows_by_role(self) -> list[np.ndarray]:
-        return [self.find_rows(role) for role in (SOURCE, PROBE, SCORED)]
-
-    def group_rows(self, role: int) -> Groups:
-        """Divide `find_rows(role)` by domain, leaving out a domain that has none."""
-        rows, names = self.find_rows(role), self.attribute_by_domain
-        sizes = np.bincount(self.domain_indices[rows], minlength=len(names)).tolist()
-        groups = torch.tensor(rows[self.domain_indices[rows].argsort(kind="stable")]).split(sizes)
-        return {name: group for name, group in zip(names, groups, strict=True) if len(group)}
 
 
 @dataclass(frozen=True)
@@ -171,6 +141,57 @@ def parse_attribute(column: Column) -> ParsedColumn:
     reason = "which is a placeholder, not a real date; correct or empty that cell"
     column.check_cells(np.abs(parsed.values) > dates.MAX_DAYS, reason)
     return parsed
+
+
+@dataclass(frozen=True)
+class TrainingTable:
+    """The N rows of a table that have an attribute value, with their labels, roles and domains."""
+
+    table: Table
+    is_kept: np.ndarray  # which rows of the whole table these are
+    feature_names: list[str]
+    attribute: Attribute
+    labels: Labels
+    roles: np.ndarray  # (N,): bit masks of SOURCE, PROBE and SCORED
+    domain_indices: np.ndarray  # (N,): indices into `attribute_by_domain`
+    attribute_by_domain: dict[str, float]  # each domain's mean attribute value, by its name
+    notes: list[str]
+
+    @property
+    def has_attribute(self) -> bool:
+        return self.attribute.name.rstrip("_") != ROW_NUMBER
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The row indices in the order of the attribute, with ties in a random order."""
+        order = np.random.default_rng(0).permutation(len(self.roles))
+        return order[self.attribute.values[order].argsort(kind="stable")]
+
+    def find_rows(self, role: int) -> np.ndarray:
+        """Return the indices of the rows that have any role in the bit mask `role`."""
+        return np.flatnonzero(self.roles & role)
+
+    def list_rows_by_role(self) -> list[np.ndarray]:
+        return [self.find_rows(role) for role in (SOURCE, PROBE, SCORED)]
+
+    def group_rows(self, role: int) -> Groups:
+        """Divide `find_rows(role)` by domain, leaving out a domain that has none."""
+        rows, names = self.find_rows(role), self.attribute_by_domain
+        sizes = np.bincount(self.domain_indices[rows], minlength=len(names)).tolist()
+        groups = torch.tensor(rows[self.domain_indices[rows].argsort(kind="stable")]).split(sizes)
+        return {name: group for name, group in zip(names, groups, strict=True) if len(group)}
+
+    def describe_attribute(self) -> dict[str, Any]:
+        """Return the fields of `Metadata` that concern the attribute."""
+        values = self.attribute.values
+        value_range = [float(values.min()), float(values.max())]
+        column_format = self.attribute.format | {"range": value_range}
+        return {
+            "attribute": self.attribute.name,
+            "attribute_format": column_format if self.has_attribute else None,
+            "is_dated": self.attribute.is_dated,
+            "is_ordered": True,
+        }
 
 
 def read_attribute(table: Table, name: str) -> Attribute:

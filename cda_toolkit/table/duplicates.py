@@ -7,14 +7,14 @@ import torch
 
 from ..dataset import Columns, select_held_out
 from ..settings import TableSettings
-from .binning import SCORED, SOURCE, RowAssignment
+from .binning import SCORED, SOURCE, TrainingTable
 from .outages import MIN_RUN_LENGTH
 from .schema import is_constant, parse_categories
-from .table import Table
 
 # Repeats of a row are copies if independent columns would give fewer matches in the sources.
 MAX_CHANCE_MATCHES = 0.05
 MAX_GROUP_FRACTION = 0.02  # of the source rows; a larger group of chance repeats is never held out
+COPIES_NOTE = "out of scoring, as they are copies of training rows"
 LATE_WINDOW_SIZE = 21  # a label is late if most of this many rows around it are unlabelled
 
 
@@ -29,15 +29,16 @@ def hash_rows(columns: Iterable[np.ndarray], row_count: int) -> np.ndarray:
     return hashes
 
 
-def hash_late_rows(raw: np.ndarray, rows: RowAssignment) -> tuple[int, ...]:
+def hash_late_rows(raw: np.ndarray, rows: TrainingTable) -> tuple[int, ...]:
     """Return the hashes of the labelled rows of `raw` (N, width) whose neighbours are unlabelled.
 
     Neighbours are along the attribute. A row that repeats has no hash, as a new row may equal it.
     """
     source_domains = rows.domain_indices[rows.roles == SOURCE]
-    is_trained = (rows.y >= 0) & np.isin(rows.domain_indices, source_domains)  # or held out
+    is_labelled = rows.labels.y >= 0
+    is_trained = is_labelled & np.isin(rows.domain_indices, source_domains)  # or held out
     window = np.ones(LATE_WINDOW_SIZE)
-    excess = np.convolve(np.where(rows.y[rows.order] < 0, 1, -1), window)[LATE_WINDOW_SIZE // 2 :]
+    excess = np.convolve(np.where(is_labelled[rows.order], -1, 1), window)[LATE_WINDOW_SIZE // 2 :]
     late_rows = rows.order[(excess[: len(raw)] > 0) & is_trained[rows.order]]
     if not len(late_rows):
         return ()
@@ -47,7 +48,7 @@ def hash_late_rows(raw: np.ndarray, rows: RowAssignment) -> tuple[int, ...]:
 
 
 def select_identifying(
-    table: Table, rows: RowAssignment, settings: TableSettings, schema: Columns, raw: torch.Tensor
+    rows: TrainingTable, settings: TableSettings, schema: Columns, raw: torch.Tensor
 ) -> list[np.ndarray]:
     """Return the columns in which identical rows agree. A stored run's hold-out depends on them."""
     if not schema.columns:  # embeddings
@@ -55,13 +56,13 @@ def select_identifying(
     columns = dict(zip(schema.columns, raw.numpy().T, strict=True))
     for name, categories in schema.columns.items():
         if categories:
-            ids = parse_categories(table.get_column(name)).values  # `raw` pools rare values
+            ids = parse_categories(rows.table.get_column(name)).values  # `raw` pools rare values
             _, counts = np.unique(ids[rows.roles == SOURCE], return_counts=True, equal_nan=False)
             if (counts > 1).any():
                 columns[name] = ids
-    is_unlabelled = rows.y < 0
+    is_unlabelled = rows.labels.y < 0
     is_checked = is_unlabelled.sum() >= MIN_RUN_LENGTH  # for a leak, in which copies may differ
-    categorical_names = table.resolve_names(settings.categorical)
+    categorical_names = rows.table.resolve_names(settings.categorical)
     return [
         values
         for name, values in columns.items()
@@ -94,13 +95,13 @@ def classify_repeats(
     return is_copied, is_essential & ~is_copied & (group_sizes > 1)
 
 
-def hold_out_rows(columns: Sequence[np.ndarray], rows: RowAssignment, validate: bool) -> int:
+def hold_out_rows(columns: Sequence[np.ndarray], rows: TrainingTable, validate: bool) -> None:
     """Change the role of some source rows to SCORED, and remove it from copies of training rows.
 
     Rows that agree in all `columns`, if there are any, are held out together or not at all.
-    `validate` holds out a fifth of each class instead of a tenth. Return the number of copies.
+    `validate` holds out a fifth of each class instead of a tenth.
     """
-    y, roles = rows.y, rows.roles
+    y, roles = rows.labels.y, rows.roles
     is_source, is_labelled = roles == SOURCE, y >= 0
     hashes = np.arange(len(y), dtype=np.uint64)
     if len(columns):
@@ -124,6 +125,6 @@ def hold_out_rows(columns: Sequence[np.ndarray], rows: RowAssignment, validate: 
     is_copy = np.isin(groups, groups[repeated_rows[is_copied]]) & ~in_held_out_group
     is_copy[first_rows] = False
     roles[is_source & in_held_out_group] = SCORED
-    copy_count = np.count_nonzero(roles[is_copy] & SCORED)
+    if copy_count := np.count_nonzero(roles[is_copy] & SCORED):
+        rows.notes.append(f"left {copy_count:,} rows {COPIES_NOTE}")
     roles[is_copy] &= ~SCORED
-    return int(copy_count)

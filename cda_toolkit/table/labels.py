@@ -1,21 +1,34 @@
-"""Read the label column of a training table, and raise where a value's meaning is ambiguous."""
+"""Read a label column, to train or to score, and raise where a value's meaning is ambiguous."""
 
+import os
 import re
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import dataset
-from ..messages import InputError, Option
+from ..messages import InputError, Option, format_name_list
 from ..settings import TableSettings
-from .column import BLANK_MARKERS, PLACEHOLDERS, SPREADSHEET_ERRORS, Column, normalize_text
+from . import encoding, numbers
+from .column import (
+    BLANK_MARKERS,
+    MISSING_MARKERS,
+    PLACEHOLDERS,
+    SPREADSHEET_ERRORS,
+    Column,
+    make_key,
+    match_pattern,
+    normalize_text,
+)
 from .table import Table
-from .targets import parse_numeric_target
 
+UNLABELLED = -1
 MAX_CLASSES = 10_000
 MAX_ORDINAL_CLASSES = 50  # more distinct numbers than this may be measurements
 TRUE_KEYS = "true", "yes", "1"
@@ -23,6 +36,8 @@ FALSE_KEYS = "false", "no", "0"
 EXPORTED_NULLS = {"NA", "NaN", "nan", "NULL"}  # as R, NumPy and databases write a missing value
 POSSIBLE_PLACEHOLDERS = PLACEHOLDERS | {"unknown", "unlabelled", "unlabeled", "tbd"}
 SENTINELS = {"-1", "-9", "-99", "-999", "-9999"}  # scikit-learn marks an unlabelled row with -1
+MIN_SENTINEL_COUNT = 5  # a rarer extreme value is an outlier, which the learner tolerates
+MAX_DISCRETE_VALUE_COUNT = 10  # among so few distinct values, a wide gap marks no missing label
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Labels:
     values: np.ndarray  # (N,), with -1 for a blank class and NaN for a blank number
     number_format: dict[str, Any] | None = None  # as an entry of a schema's `types`
 
-    @property
+    @cached_property
     def y(self) -> np.ndarray:
         """The class indices. Every number is class 0, so that none decides what is held out."""
         return np.where(np.isnan(self.values), -1, 0) if self.number_format else self.values
@@ -223,3 +238,90 @@ def check_one_spelling(column: Column, spellings: Collection[str]) -> None:
             f"{' and '.join(spellings)} in column {column.name} may be one class or two; use one "
             "spelling for one class, or distinct names for two"
         )
+
+
+def parse_numeric_target(column: Column) -> tuple[np.ndarray, dict[str, Any]]:
+    """Return the values (N,) of a training target, and its format, as in a schema's `types`."""
+    if column.is_valid.any() and not numbers.looks_numeric(column):
+        is_text = ~match_pattern(column.values.cast("string"), r"^\W*\d[\d\W]*$")
+        requirement = " needs a column of numbers, and not of text, booleans or dates"
+        column.raise_cell_error(
+            is_text & column.is_valid, "but ", Option("regression"), requirement
+        )
+    values, number_format, _ = numbers.parse_numbers(column)
+    value_range = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)
+    number_format["range"] = list(map(float, value_range))
+    return convert_target_values(column, values, number_format["unit"]), number_format
+
+
+class LabelColumn(NamedTuple):
+    """The labels of N samples."""
+
+    labels: np.ndarray  # (N,): numbers, or class indices with at most `UNKNOWN` for a new class
+    is_labelled: np.ndarray  # (N,)
+    notes: Sequence[str] = ()
+
+
+def read_classes(table: Table, name: str, classes: list[str]) -> LabelColumn:
+    """Read the column `name`. A placeholder that is not one of `classes` is unlabelled."""
+    column = table.get_column(name, BLANK_MARKERS if table.is_file else set())
+    labels = encoding.encode_categories(column, classes)
+    text_indices, texts = column.distinct
+    markers = SENTINELS | (MISSING_MARKERS | POSSIBLE_PLACEHOLDERS if table.is_file else {""})
+    is_marker = np.array([key in markers for key in column.keys])[text_indices]
+    is_unknown = (labels < 0) & ~is_marker
+    labels[is_unknown] = np.array(list(map(encode_unknown_class, texts)))[text_indices[is_unknown]]
+
+    unknown_names = [texts[index] for index in np.unique(text_indices[is_unknown])]
+    notes = describe_unknown_classes(labels, unknown_names, classes)
+    is_labelled = labels != UNLABELLED
+    return LabelColumn(labels, is_labelled, notes + describe_unlabelled(is_labelled, column.name))
+
+
+def describe_unlabelled(is_labelled: np.ndarray, name: str) -> list[str]:
+    count = (~is_labelled).sum()
+    return [f"{count:,} rows have no {name}, and are not scored"] if count else []
+
+
+def encode_unknown_class(name: str) -> int:
+    """Return a label of at most `UNKNOWN`, which is the same wherever this class occurs."""
+    return dataset.UNKNOWN - zlib.crc32(os.fsencode(make_key(name)))
+
+
+def describe_unknown_classes(
+    labels: np.ndarray, unknown_names: Sequence[str], classes: Sequence[str]
+) -> list[str]:
+    """Return a note on `unknown_names`, which lists the `classes` if there are no other labels."""
+    if not unknown_names:
+        return []
+    note = f"classes that the model lacks count as errors: {format_name_list(unknown_names)}"
+    if not (labels >= 0).any():
+        note += f"; expected any of the model's: {format_name_list(classes)}"
+    return [note]
+
+
+def read_target_values(column: Column, label_format: Mapping[str, Any]) -> np.ndarray:
+    """Parse the target of another table as in training.   -> (N,), with NaN where it is blank"""
+    if column.is_text and label_format["unit"] != "%":
+        reason = "but the training labels had no %; convert it"
+        column.check_cells(match_pattern(column.values, "%"), reason)
+    values = encoding.encode_quantities(column, dict(label_format))
+    return convert_target_values(column, values, label_format["unit"])
+
+
+def convert_target_values(column: Column, values: np.ndarray, unit: str) -> np.ndarray:
+    """Return the parsed `values` of `column` as written, so 45 for 45%. Raise for invalid ones."""
+    column.check_cells(np.isinf(values), "but a target must be finite; correct or empty that cell")
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(distinct) > MAX_DISCRETE_VALUE_COUNT:
+        for index, others in (0, distinct[1:]), (-1, distinct[:-1]):
+            value = distinct[index]
+            is_code = value % 1 == 0 and (value < 0 or set(f"{value:.0f}") == {"9"})
+            is_isolated = numbers.is_far_outside(value, others[0], others[-1])
+            if is_code and is_isolated and counts[index] >= MIN_SENTINEL_COUNT:
+                column.raise_cell_error(
+                    values == value,
+                    f"as {counts[index]:,} rows do, far from every other value, so it probably "
+                    "marks a missing label; make those labels blank",
+                )
+    return 100 * values if unit == "%" else values

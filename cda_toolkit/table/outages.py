@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .binning import SOURCE, RowAssignment, find_runs
+from .binning import SOURCE, TrainingTable, find_runs
 
 MIN_RUN_LENGTH = 10  # rows; a shorter run of equal values is no evidence
 SIGNIFICANCE_LEVEL = 0.01
@@ -17,10 +17,10 @@ class OutageDetector:
     Unless `keeps_columns`, a column with an outage is lost, so only a permanent outage counts.
     """
 
-    def __init__(self, rows: RowAssignment, keeps_columns: bool) -> None:
-        self.attribute_values = rows.attribute_values
+    def __init__(self, rows: TrainingTable, keeps_columns: bool) -> None:
+        self.attribute_values = rows.attribute.values
         self.source_rows = rows.order[rows.roles[rows.order] == SOURCE]
-        self.unlabelled_rows = rows.order[rows.y[rows.order] < 0]
+        self.unlabelled_rows = rows.order[rows.labels.y[rows.order] < 0]
         min_fraction = MIN_FRACTION if keeps_columns else PERMANENT_FRACTION
         self.min_length = max(MIN_RUN_LENGTH, min_fraction * len(self.unlabelled_rows))
 

@@ -1,8 +1,6 @@
 """Build a `Dataset` from a table that has a label column and an attribute column."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,45 +13,13 @@ from ..messages import InputError, Option, format_name_list
 from ..provenance import compute_fingerprint
 from ..settings import LEARNER, TableSettings
 from . import encoding
-from .binning import PROBE, SCORED, SOURCE, Attribute, RowAssignment, read_attribute
+from .binning import PROBE, SCORED, SOURCE, TrainingTable, read_attribute
 from .duplicates import hash_late_rows, hold_out_rows, select_identifying
-from .labels import Labels, parse_target
+from .labels import parse_target
 from .manifest import find_image_paths
 from .reading import read_table
 from .schema import describe_reasons, describe_schema, find_partial_use, infer_schema
 from .table import Table
-
-ROW_NUMBER = "row number"  # the name of an attribute that is only the row order
-COPIES_NOTE = "out of scoring, as they are copies of training rows"
-
-
-@dataclass(frozen=True)
-class TrainingTable:
-    """The N rows of a table that have an attribute value, with their labels, roles and domains."""
-
-    table: Table
-    is_kept: np.ndarray  # which rows of the whole table these are
-    feature_names: list[str]
-    attribute: Attribute
-    labels: Labels
-    rows: RowAssignment
-    notes: list[str]
-
-    def hold_out(self, columns: list[np.ndarray], validate: bool) -> None:
-        if copy_count := hold_out_rows(columns, self.rows, validate):
-            self.notes.append(f"left {copy_count:,} rows {COPIES_NOTE}")
-
-    def describe_attribute(self) -> dict[str, Any]:
-        """Return the fields of `Metadata` that concern the attribute."""
-        values = self.attribute.values
-        value_range = [float(values.min()), float(values.max())]
-        column_format = self.attribute.format | {"range": value_range}
-        return {
-            "attribute": self.attribute.name,
-            "attribute_format": column_format if self.rows.has_attribute else None,
-            "is_dated": self.attribute.is_dated,
-            "is_ordered": True,
-        }
 
 
 def read_training_table(settings: TableSettings) -> Table:
@@ -112,9 +78,7 @@ def assign_rows(table: Table, settings: TableSettings, is_resumed: bool = False)
     domains = attribute.assign_domains(roles, settings.bins, bool(settings.sources))
     if settings.validate:
         roles &= ~SCORED
-    has_attribute = attribute_name.rstrip("_") != ROW_NUMBER
-    rows = RowAssignment(y, roles, *domains, attribute.values, has_attribute)
-    return TrainingTable(table, is_kept, feature_names, attribute, labels, rows, notes)
+    return TrainingTable(table, is_kept, feature_names, attribute, labels, roles, *domains, notes)
 
 
 def build_dataset(
@@ -128,7 +92,7 @@ def build_dataset(
     `weights` has a sample weight for each row of the whole table. A run that is repeated keeps its
     `stored_schema`.
     """
-    table, rows, labels = training.table, training.rows, training.labels
+    table, roles, labels = training.table, training.roles, training.labels
     names, schema = training.feature_names, stored_schema
     if settings.embeddings:
         raw = read_embeddings(settings.embeddings, table.name, len(training.is_kept))
@@ -137,11 +101,11 @@ def build_dataset(
     elif schema and schema.columns.keys() <= set(names) <= {*schema.columns, *schema.left_out}:
         raw = encoding.encode_table(table, schema)
     else:
-        schema, raw = infer_schema(table, names, rows, settings)
-    training.hold_out(select_identifying(table, rows, settings, schema, raw), settings.validate)
+        schema, raw = infer_schema(training, settings)
+    hold_out_rows(select_identifying(training, settings, schema, raw), training, settings.validate)
 
-    source_rows = torch.from_numpy(rows.find_rows(SOURCE))
-    training_rows = torch.from_numpy(rows.find_rows(SOURCE | PROBE))
+    source_rows = torch.from_numpy(training.find_rows(SOURCE))
+    training_rows = torch.from_numpy(training.find_rows(SOURCE | PROBE))
     if settings.embeddings:
         scaler = scaling.fit_standard_scaler(raw[scaling.sample_rows(training_rows, schema.width)])
     else:
@@ -151,18 +115,18 @@ def build_dataset(
     if not scaler.output_count:
         raise ValueError("; ".join(["no column is left to learn from", *schema_lines]))
 
-    sources, probes, scored = map(rows.group_rows, (SOURCE, PROBE, SCORED))
-    domains = rows.group_rows(SOURCE | PROBE | SCORED) if schema.columns else {}
-    y, classes, label_format, notes = labels.encode(rows.roles == SOURCE, (rows.roles & SCORED) > 0)
+    sources, probes, scored = map(training.group_rows, (SOURCE, PROBE, SCORED))
+    domains = training.group_rows(SOURCE | PROBE | SCORED) if schema.columns else {}
+    y, classes, label_format, notes = labels.encode(roles == SOURCE, (roles & SCORED) > 0)
     label_identity = labels.classes or compute_fingerprint(labels.values)
-    description = repr((label_identity, schema, rows.attribute_by_domain))
+    description = repr((label_identity, schema, training.attribute_by_domain))
     partial_use = describe_reasons(find_partial_use(schema), "partly used")
     return Dataset(
         x=scaling.ScaledRows(raw, scaler),
         y=torch.tensor(y),
-        attribute_values=torch.tensor(rows.attribute_values),
+        attribute_values=torch.tensor(training.attribute.values),
         weights=None if weights is None else torch.tensor(weights[training.is_kept]),
-        attribute_by_domain=rows.attribute_by_domain,
+        attribute_by_domain=training.attribute_by_domain,
         sources=sources,
         probes=probes,
         scored=scored,
@@ -173,13 +137,13 @@ def build_dataset(
         preprocessor=scaler,
         **training.describe_attribute(),
         fingerprint=compute_fingerprint(
-            description, *raw.T, rows.y, rows.roles, rows.domain_indices
+            description, *raw.T, labels.y, roles, training.domain_indices
         ),
         notes=(*training.notes, *partial_use, *notes),
         summary=(labels.describe(), *schema_lines),
         source_rows=sample_raw_rows(raw, source_rows) if schema.columns else None,
         rows_by_domain={name: sample_raw_rows(raw, group) for name, group in domains.items()},
-        late_row_hashes=hash_late_rows(raw.numpy(), rows),
+        late_row_hashes=hash_late_rows(raw.numpy(), training),
     )
 
 

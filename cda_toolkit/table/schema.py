@@ -1,7 +1,7 @@
 """Infer a table's schema from its training rows: each column's type, and whether it is used."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,12 @@ from ..dataset import Columns
 from ..messages import InputError, Option, format_name_list
 from ..settings import LEARNER, TableSettings
 from . import dates, numbers
-from .binning import PROBE, SOURCE, RowAssignment
+from .binning import PROBE, SOURCE, TrainingTable
 from .column import MISSING_MARKERS, CellError, Column, ParsedColumn, match_pattern
 from .dates import DATE, DURATION
 from .encoding import BLANK_CODE, BOOLEAN_KEYS, OTHER_CODE, encode_categories
 from .numbers import NUMBER
 from .outages import OutageDetector
-from .table import Table
 
 CATEGORY = "category"
 MAX_CATEGORIES = 20_000
@@ -33,10 +32,9 @@ INDEX_NAMES = "Unnamed: 0", "__index_level_0__"  # as pandas names a saved index
 HEADINGS = {NUMBER: "Numeric", CATEGORY: "Categorical", DATE: "Dates", DURATION: "Durations"}
 
 
-def infer_schema(
-    table: Table, names: Sequence[str], rows: RowAssignment, settings: TableSettings
-) -> tuple[Columns, Tensor]:
-    """Return the schema of the columns `names`, and the raw rows (N, width). It reads no class."""
+def infer_schema(rows: TrainingTable, settings: TableSettings) -> tuple[Columns, Tensor]:
+    """Return the schema of the feature columns, and the raw rows (N, width). It reads no class."""
+    table, names = rows.table, rows.feature_names
     is_source, training_rows = rows.roles == SOURCE, rows.find_rows(SOURCE | PROBE)
     categorical_names = table.resolve_names(settings.categorical)
     keeps_outages = settings.method == LEARNER
@@ -140,7 +138,7 @@ def is_constant(values: np.ndarray) -> bool:
     return bool((values == values[:1]).all() or np.isnan(values).all())
 
 
-def is_identifier(feature: ParsedColumn, rows: RowAssignment) -> bool:
+def is_identifier(feature: ParsedColumn, rows: TrainingTable) -> bool:
     """Whether `feature` has integers or dates that restate the row number or the attribute.
 
     Such a column leaks the class if rows are sorted by class.
@@ -197,7 +195,7 @@ def check_category_count(categories_by_name: dict[str, list[str] | None]) -> Non
 
 
 def summarize_feature(
-    feature: ParsedColumn, rows: RowAssignment, training_rows: np.ndarray, outage_row: int | None
+    feature: ParsedColumn, rows: TrainingTable, training_rows: np.ndarray, outage_row: int | None
 ) -> dict[str, Any]:
     """Return the entry of `feature`, which has raw values, in the schema's `types`."""
     is_category = feature.format["type"] == CATEGORY

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,6 @@ from ..images.backbones import Backbone
 from ..images.decoding import ImageFiles
 from ..images.features import extract_features
 from ..predict import Classifier, load_model
-from . import Benchmark, Jobs
 
 HAS_LIGHTGBM = bool(find_spec("lightgbm"))  # without it, the cases on tables have no reference
 COLUMN_COUNT = 40
@@ -43,6 +42,15 @@ RESNET18 = "timm:resnet18"
 TABLE_FLAGS = "--table train.csv --label label --attribute year"
 SHORT_RUN_FLAGS = "--method source-only --steps 2 --out run"
 IMAGE_FLAGS = "--dataset folder --data-dir images --sources a b"
+
+Jobs = dict[str, Callable[[], Any]]  # by name
+
+
+class Benchmark(NamedTuple):
+    """Its ratio is the total time of `measured`, divided by that of `reference`."""
+
+    measured: Jobs
+    reference: Jobs  # the lower bound: the work that is unavoidable. On tables, also LightGBM.
 
 
 def generate_frame(row_count: int, class_count: int = 2) -> tuple[pd.DataFrame, pd.Series]:

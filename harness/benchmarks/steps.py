@@ -11,9 +11,8 @@ import cda
 
 from .. import methods
 from ..training.cuda_graph import WARM_UP_STEPS, GraphedUpdate
-from ..training.models import MLP
-from . import Benchmark
-from .interfaces import CLASS_COUNT, COLUMN_COUNT
+from ..training.loop import MLP
+from .interfaces import CLASS_COUNT, COLUMN_COUNT, Benchmark
 
 
 @dataclass(frozen=True)

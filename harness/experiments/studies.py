@@ -61,18 +61,16 @@ def measure_transfer(settings: Settings, reader: DataReader = read_data) -> Reco
     settings = replace(get_baseline_settings(settings), steps=max(1, settings.steps // 5))
     training = dataset.sources | dataset.probes
     first, second, *probe_names = training
-    names = [
-        name for name in (first, *probe_names, second) if len(dataset.scored.get(name, ())) > 1
-    ]
+    ordered_names = first, *probe_names, second
+    names = [name for name in ordered_names if len(dataset.scored.get(name, ())) > 1]
     tests = {name: sample_rows(name, dataset.scored[name], 1000) for name in names}
     sample_count = min(median_high(len(training[name]) for name in names), 4000)
 
     accuracies, distances = [], []
     for name in names:
         sources = {name: sample_rows(name, training[name], sample_count)}
-        model, _ = train_in_memory(
-            settings, replace(dataset, sources=sources, probes={}, scored={})
-        )
+        one_domain = replace(dataset, sources=sources, probes={}, scored={})
+        model, _ = train_in_memory(settings, one_domain)
         is_correct = (
             predict_rows(model, dataset, r).argmax(1) == dataset.y[r] for r in tests.values()
         )

@@ -19,7 +19,13 @@ from cda_toolkit.learner import select_state
 from cda_toolkit.messages import format_name_list
 from cda_toolkit.model import Inputs, TableModel
 from cda_toolkit.scaling import Scaler
-from cda_toolkit.table import Table, manifest, scoring
+from cda_toolkit.table import Table, manifest
+from cda_toolkit.table.labels import (
+    UNLABELLED,
+    LabelColumn,
+    describe_unknown_classes,
+    encode_unknown_class,
+)
 from cda_toolkit.table.periods import WHOLE_INPUT, Periods
 
 from ..task import ImageSpec
@@ -57,7 +63,7 @@ class ImageModel(TableModel):
             raise ValueError(f"{path} has no images")
         return image_paths
 
-    def read_labelled_path(self, path: Path) -> tuple[Inputs, scoring.LabelColumn, Periods]:
+    def read_labelled_path(self, path: Path) -> tuple[Inputs, LabelColumn, Periods]:
         """Return the images in `path`/[<domain>/]<class>/, with their labels and domains."""
         records, skipped_paths = list_images(path)
         class_indices = {name: index for index, name in enumerate(self.classes)}
@@ -65,14 +71,14 @@ class ImageModel(TableModel):
         if known_domain_count > sum(record.label in class_indices for record in records):
             records = [ImageRecord(r.path, WHOLE_INPUT, r.domain, r.name) for r in records]
         unknown_names = sorted({r.label for r in records if r.label} - class_indices.keys())
-        class_indices |= {name: scoring.encode_unknown_class(name) for name in unknown_names}
-        labels = np.array([class_indices.get(r.label or "", scoring.UNLABELLED) for r in records])
-        if (labels == scoring.UNLABELLED).all():
+        class_indices |= {name: encode_unknown_class(name) for name in unknown_names}
+        labels = np.array([class_indices.get(r.label or "", UNLABELLED) for r in records])
+        if (labels == UNLABELLED).all():
             raise ValueError(
                 f"{path} has no labelled images; expected [<domain>/]<class>/<image>, with the "
                 f"classes {format_name_list(self.classes)}"
             )
-        notes = scoring.describe_unknown_classes(labels, unknown_names, self.classes)
+        notes = describe_unknown_classes(labels, unknown_names, self.classes)
         if skipped_paths:
             notes.append(f"skipped {len(skipped_paths)} files, such as {skipped_paths[0]}")
 
@@ -80,7 +86,7 @@ class ImageModel(TableModel):
         index_by_name = {name: index for index, name in enumerate(values)}
         return (
             Inputs([record.path for record in records]),
-            scoring.LabelColumn(labels, labels != scoring.UNLABELLED, notes),
+            LabelColumn(labels, labels != UNLABELLED, notes),
             Periods(np.array([index_by_name[record.domain] for record in records]), values),
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import compress, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from .backbones import get_pretrained_config
 from .decoding import scan_images
 
 if TYPE_CHECKING:
-    from cda_toolkit.table.preparation import TrainingTable
+    from cda_toolkit.table.binning import TrainingTable
 
 
 class ImageRecord(NamedTuple):
@@ -71,15 +71,13 @@ def build_manifest_task(settings: Settings, training: "TrainingTable", paths: li
     for name in "regression", "balanced":
         if getattr(settings, name):
             raise ValueError(f"--{name} needs feature columns or --embeddings; got image paths")
-    training.hold_out([], settings.validate)
-    rows = training.rows
-    labels: Any = training.labels
-    domains, classes = list(rows.attribute_by_domain.items()), [*labels.classes, None]
+    labels = training.labels
+    domains, classes = list(training.attribute_by_domain.items()), [*labels.classes, None]
     records = [
         ImageRecord(path, domains[index][0], classes[label], path, domains[index][1])
-        for path, index, label in zip(paths, rows.domain_indices, rows.y, strict=True)
+        for path, index, label in zip(paths, training.domain_indices, labels.y, strict=True)
     ]
-    sources, probes, scored = ([records[i] for i in role] for role in rows.list_rows_by_role())
+    sources, probes, scored = ([records[i] for i in rows] for rows in training.list_rows_by_role())
     train_images = sources + [record._replace(label=None) for record in probes]
     task = decode_partition(settings, (list(group_by_domain(sources)), train_images, scored))
     notes, summary = (*training.notes, *task.notes), (labels.describe(),)

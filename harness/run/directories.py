@@ -77,11 +77,8 @@ def find_renamed_directory(directory: Path) -> Path:
     if not directory.exists():
         for sibling in sorted(directory.parent.glob(f"{prefix}-{'[0-9a-f]' * HASH_LENGTH}")):
             with suppress(KeyError, ValueError):  # a damaged run is not a candidate
-                summary = load_run_summary(sibling)
-                if (
-                    summary
-                    and format_directory_name(Settings.from_dict(summary[0])) == directory.name
-                ):
+                config, _ = load_run_summary(sibling) or ({}, None)
+                if config and format_directory_name(Settings.from_dict(config)) == directory.name:
                     return sibling
     return directory
 

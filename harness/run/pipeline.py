@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 import cda
-from cda_toolkit import migrations, plots, report, runs, storage
+from cda_toolkit import migrations, plots, report, storage
 from cda_toolkit.dataset import Dataset
 from cda_toolkit.results import build_result
 from cda_toolkit.settings import LEARNER
@@ -97,13 +97,10 @@ def open_run(
         loaded = reader(settings)
     else:
         loaded = reader(replace(settings, stored_input=checkpoint["input"]))
-        cannot_resume = migrations.has_obsolete_hold_out(checkpoint) and not runs.is_finished(
-            checkpoint
-        )
-        if cannot_resume and checkpoint["data"] != loaded.fingerprint:
-            backup = (directory / storage.CHECKPOINT).rename(
-                directory / f"old-{storage.CHECKPOINT}"
-            )
+        has_other_rows = checkpoint["data"] != loaded.fingerprint
+        if has_other_rows and migrations.has_obsolete_hold_out(checkpoint):
+            backup = directory / f"old-{storage.CHECKPOINT}"
+            (directory / storage.CHECKPOINT).rename(backup)
             print(f"note: {backup} held out other rows, so the run restarts", file=sys.stderr)
             return open_run(overrides, reader)
     if "method" not in overrides and settings.method == LEARNER and not loaded.preprocessor:
@@ -132,9 +129,8 @@ def run_pipeline(overrides: Mapping[str, Any], reader: DataReader = read_data) -
 
             model, trained = train_learner(settings, prepared, directory, stored)
         if not (directory / storage.RESULT).exists():  # otherwise it is of this run, as was checked
-            result = build_result(
-                model, dataset, trained, not settings.has_split, show_progress=True
-            )
+            is_detailed = not settings.has_split
+            result = build_result(model, dataset, trained, is_detailed, show_progress=True)
             storage.save_result(directory, result)
         return model, trained, storage.load_result(directory / storage.RESULT)
 

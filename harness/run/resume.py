@@ -16,6 +16,7 @@ from cda_toolkit import plots, runs, storage
 from cda_toolkit.calibration import apply_calibration, fit_calibration
 from cda_toolkit.dataset import Metadata
 from cda_toolkit.messages import InputError, Option
+from cda_toolkit.settings import TableSettings
 from cda_toolkit.storage import Checkpoint
 
 from .. import data, methods
@@ -36,9 +37,8 @@ def train_or_resume(
     description = describe_run(settings, task, trainer.model.encoder)
     current_fingerprint = description["method_fingerprint"]
     if stored := runs.reopen_run(directory, stored, description, settings, task):
-        description |= {
-            key: stored[key] for key in ("seconds", "calibration", "method_fingerprint")
-        }
+        for key in "seconds", "calibration", "method_fingerprint":
+            description[key] = stored[key]
         trainer.load_state_dict(stored["trainer"])
         torch.set_rng_state(stored["rng"])
         if stored["cuda_rng"] is not None and trainer.device.type == "cuda":
@@ -87,13 +87,12 @@ def train_with_checkpoints(
 
 
 def describe_run(
-    settings: Settings, metadata: Metadata, encoder: nn.Module | None = None
+    settings: TableSettings, metadata: Metadata, encoder: nn.Module | None = None
 ) -> Checkpoint:
     """Return a checkpoint without the state of training. Any `encoder` must be untrained."""
-    description = runs.describe_run(
-        metadata, settings, provenance.get_fingerprint(settings.to_dict())
-    )
-    if settings.is_pretrained:
+    fingerprint = provenance.get_fingerprint(settings.to_dict())
+    description = runs.describe_run(metadata, settings, fingerprint)
+    if isinstance(settings, Settings) and settings.is_pretrained:
         backbone: Any = getattr(metadata.preprocessor, "backbone", encoder)
         weights = [tensor.cpu() for tensor in backbone.state_dict().values()]
         description["pretrained"] = data.compute_fingerprint(*weights)
@@ -109,9 +108,8 @@ def build_checkpoint(
         raise InputError(f"a weight is not finite at step {trainer.step}; lower ", Option("lr"))
     calibration = description["calibration"]
     if calibration is None and trainer.step == trainer.config.steps:
-        calibration = fit_calibration(
-            trainer.model, task.to_dataset(), description["config"]["balanced"]
-        )
+        is_balanced = description["config"]["balanced"]
+        calibration = fit_calibration(trainer.model, task.to_dataset(), is_balanced)
     is_on_gpu = trainer.device.type == "cuda"
     return description | {
         "calibration": calibration,

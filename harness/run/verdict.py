@@ -8,8 +8,7 @@ import numpy as np
 from torch import nn
 
 from cda_toolkit.dataset import Dataset, concatenate_groups, sample_groups
-from cda_toolkit.evaluation.comparison import compare_decisions
-from cda_toolkit.evaluation.targets import Classification
+from cda_toolkit.evaluation.targets import Classification, compare_decisions
 from cda_toolkit.inference import predict_rows
 from cda_toolkit.report import UNSURE, describe_comparison
 

@@ -1,9 +1,11 @@
-"""Training a method on a task: the one path from a `Task` to `cda.fit`."""
+"""The one path from a `Task` to `cda.fit`: the model, the trainer and its steps."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 
 import cda
 from cda_toolkit.messages import InputError, Option, create_progress_bar
@@ -13,10 +15,43 @@ from ..settings import Settings
 from ..task import Task
 from . import batches
 from .cuda_graph import GraphedUpdate
-from .models import build_model
 
 StepCallback = Callable[[methods.BaseMethod, dict[str, float]], None]
 SourceTransform = Callable[[Iterator[cda.Batch]], Iterator[cda.Batch]]
+
+
+class MLP(nn.Sequential):
+    """The encoder of vectors: (N, input_count) -> (N, 128)."""
+
+    scaled = True  # the reader has scaled its inputs, so `cda.fit` skips that check
+
+    def __init__(self, input_count: int) -> None:
+        super().__init__()
+        for in_features, out_features in (input_count, 256), (256, 128):
+            linear = nn.Linear(in_features, out_features, bias=False)
+            self.extend([linear, nn.BatchNorm1d(out_features), nn.ReLU(inplace=True)])
+
+
+def build_model(
+    settings: Settings,
+    input_spec: Any,
+    preprocessor: Any,
+    class_count: int,
+    weights: str | None = "",
+) -> cda.Model:
+    """Return an MLP model if there is a preprocessor, and otherwise a model of images.
+
+    `input_spec` and `preprocessor` are those of a `Task`; `weights` is passed to `Backbone`.
+    """
+    if preprocessor:
+        return cda.Model(MLP(preprocessor.output_count), 128, class_count)
+    if settings.is_pretrained:
+        from ..images.backbones import Backbone
+
+        backbone = Backbone(settings.encoder, settings.size, settings.frozen, weights)
+        return cda.Model(backbone, backbone.feature_count, class_count, hidden=512)
+    encoder = cda.Encoder(input_spec.channels, input_spec.size, standardize=settings.standardize)
+    return cda.Model(encoder, 128, class_count)
 
 
 def train_network(
@@ -35,7 +70,8 @@ def train_network(
 
 def uses_fit_table(settings: Settings, task: Task) -> bool:
     """Return whether the task's inputs are vectors, and the method takes all of them at once."""
-    return task.preprocessor is not None and registry.has_fit_table(settings.method)
+    hook = registry.get_trainer_type(settings.method).fit_table
+    return task.preprocessor is not None and hook is not methods.BaseMethod.fit_table
 
 
 def create_trainer(settings: Settings, task: Task) -> methods.BaseMethod:
