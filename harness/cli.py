@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -125,7 +125,8 @@ def exit_on_error() -> Iterator[None]:
         with interrupt_on_sigterm():
             yield
     except KeyboardInterrupt as interrupt:
-        exit_with_message(str(interrupt) or "stopped", 130)
+        print(f"cda: {str(interrupt) or 'stopped'}", file=sys.stderr)
+        sys.exit(130)
     except BrokenPipeError:  # the consumer, such as `head`, has closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -135,7 +136,8 @@ def exit_on_error() -> Iterator[None]:
         message = " ".join(format_message(error).splitlines()) or type(error).__name__
         if "no kernel image" in message:
             message += f". {OLD_GPU_HINT}"
-        exit_with_message(f"error: {message}", 1)
+        print(f"cda: error: {message}", file=sys.stderr)
+        sys.exit(1)
 
 
 @contextmanager
@@ -147,11 +149,6 @@ def interrupt_on_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             restore.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         yield
-
-
-def exit_with_message(message: str, status: int) -> NoReturn:
-    print(f"cda: {message}", file=sys.stderr)
-    sys.exit(status)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ from cda_toolkit.settings import LEARNER, TableSettings, define_setting
 
 from . import data, registry
 from .datasets import DATASETS, get_dataset
-from .images import backbones
 
-ENCODERS = "auto", "cnn", backbones.RESNET50
+ENCODERS = "auto", "cnn", "resnet50"
 
 
 @dataclass(frozen=True)
@@ -188,13 +187,15 @@ def get_data_defaults(overrides: Mapping[str, Any]) -> dict[str, Any]:
     dataset_defaults = dict(get_dataset(overrides["dataset"]).defaults)
     encoder = overrides.get("encoder", dataset_defaults.get("encoder", ""))
     encoder_defaults: dict[str, Any] = {}
-    if encoder == backbones.RESNET50 or overrides.get("finetune"):
+    if encoder == "resnet50" or overrides.get("finetune"):
         encoder_defaults |= FINE_TUNING_DEFAULTS
     if encoder.startswith("timm:"):
+        from .images.backbones import get_pretrained_config
+
         for name in "size", "frozen", "lr", "steps":  # these were tuned for another encoder
             dataset_defaults.pop(name, None)
         encoder_defaults |= {
-            "size": backbones.get_pretrained_config(encoder).input_size[-1],
+            "size": get_pretrained_config(encoder).input_size[-1],
             "steps": 1000,
             "cuda_graph": not overrides.get("finetune"),  # not every network can be captured
         }
@@ -207,7 +208,7 @@ def check_applicable(overrides: Mapping[str, Any], settings: Settings) -> None:
     is_table = dataset.input_kind == "table"
     has_files = dataset.input_kind != "arrays"
     is_timm = settings.encoder.startswith("timm:")
-    is_resnet50 = settings.encoder == backbones.RESNET50
+    is_resnet50 = settings.encoder == "resnet50"
     image_datasets = [name for name, d in DATASETS.items() if d.input_kind == "image files"]
     files = f"--dataset {', '.join(image_datasets)}, or a --table"
     table_settings = "ignore", "label", "attribute", "categorical", "embeddings", "bins"

@@ -33,6 +33,10 @@ WEIGHT_CHECK_FAILURE = {  # of scikit-learn's checks; its own tree ensembles fai
     )
 }
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+EVERY_METHOD = [  # as parameters, of which only the paper's method and the baseline are not slow
+    pytest.param(name, marks=() if name in ("cda", "source-only") else pytest.mark.slow)
+    for name in registry.discover_methods()
+]
 
 
 def needs_package(name):

@@ -169,12 +169,9 @@ class Regression:
         return {"output": "values (N, 1) in the target's unit", "unit": self.label_format["unit"]}
 
     def read_labels(self, rows: "Table", name: str) -> "LabelColumn":
-        from ..table.labels import LabelColumn, describe_unlabelled, read_target_values
+        from ..table.labels import read_numbers
 
-        column = rows.get_column(name)
-        values = read_target_values(column, self.label_format)
-        is_labelled = ~np.isnan(values)
-        return LabelColumn(values, is_labelled, describe_unlabelled(is_labelled, column.name))
+        return read_numbers(rows, name, self.label_format)
 
     def decide(self, outputs: Tensor) -> np.ndarray:
         return outputs[:, 0].numpy()

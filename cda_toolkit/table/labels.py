@@ -275,12 +275,12 @@ def read_classes(table: Table, name: str, classes: list[str]) -> LabelColumn:
     unknown_names = [texts[index] for index in np.unique(text_indices[is_unknown])]
     notes = describe_unknown_classes(labels, unknown_names, classes)
     is_labelled = labels != UNLABELLED
-    return LabelColumn(labels, is_labelled, notes + describe_unlabelled(is_labelled, column.name))
+    return LabelColumn(labels, is_labelled, notes + describe_unlabelled(is_labelled, column))
 
 
-def describe_unlabelled(is_labelled: np.ndarray, name: str) -> list[str]:
+def describe_unlabelled(is_labelled: np.ndarray, column: Column) -> list[str]:
     count = (~is_labelled).sum()
-    return [f"{count:,} rows have no {name}, and are not scored"] if count else []
+    return [f"{count:,} rows have no {column.name}, and are not scored"] if count else []
 
 
 def encode_unknown_class(name: str) -> int:
@@ -300,13 +300,15 @@ def describe_unknown_classes(
     return [note]
 
 
-def read_target_values(column: Column, label_format: Mapping[str, Any]) -> np.ndarray:
-    """Parse the target of another table as in training.   -> (N,), with NaN where it is blank"""
+def read_numbers(table: Table, name: str, label_format: Mapping[str, Any]) -> LabelColumn:
+    """Read the column `name` as the target was read in training, with NaN where it is blank."""
+    column = table.get_column(name)
     if column.is_text and label_format["unit"] != "%":
         reason = "but the training labels had no %; convert it"
         column.check_cells(match_pattern(column.values, "%"), reason)
     values = encoding.encode_quantities(column, dict(label_format))
-    return convert_target_values(column, values, label_format["unit"])
+    values = convert_target_values(column, values, label_format["unit"])
+    return LabelColumn(values, ~np.isnan(values), describe_unlabelled(~np.isnan(values), column))
 
 
 def convert_target_values(column: Column, values: np.ndarray, unit: str) -> np.ndarray:

@@ -9,12 +9,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import IMAGE_FLAGS, REPOSITORY, needs_package
+from support import IMAGE_FLAGS, REPOSITORY, needs_package, write_file
 from table_support import make_sensor_frame
 
 import data
 from cda_toolkit import cli
-from harness import datasets, figures, predict, speed, sweep, table_suite
+from harness import datasets, figures, predict, speed, sweep
 
 PAGES = {
     path: path.read_text("utf-8")
@@ -74,6 +74,7 @@ def bookings_file(real_data):
     ).rename(columns={"label": "reservation_status"}).to_csv("hotels.csv", index=False)
 
 
+@pytest.mark.slow
 def test_estimator_page_runs_on_real_bookings(bookings_file, capsys):
     variables = run_tutorial("estimator")
     assert 80 < variables["evaluation"].metrics.auc["overall"] < 95
@@ -102,6 +103,7 @@ def test_regression_page_recalibrates_real_sensor(real_data, capsys):
     assert "30 labelled rows are no fair sample" in output and "this model is better" in output
 
 
+@pytest.mark.slow
 @needs_package("lightgbm")
 def test_monitoring_page_runs_on_real_bookings(bookings_file, capsys):
     variables = run_tutorial("monitoring")
@@ -122,6 +124,7 @@ def test_command_passes_argument_checks(line, monkeypatch):
         raise CommandStarted
 
     Path("results").symlink_to(REPOSITORY / "results")
+    write_file(Path("DIR/table.parquet"), b"")
     for owner, name in [
         *((datasets, "load_dataset"), (sweep, "load_dataset"), (data, "load_emnist")),
         (predict, "load_model"),
@@ -130,7 +133,7 @@ def test_command_passes_argument_checks(line, monkeypatch):
             (figures.tables, "write_report"),
             (speed, "ProcessPoolExecutor"),
         ),
-        (table_suite, "list_tables"),
+        (pd, "read_parquet"),
         (cli, "run_walk_forward"),
     ]:
         monkeypatch.setattr(owner, name, raise_started)

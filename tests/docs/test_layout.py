@@ -115,6 +115,7 @@ def test_shared_layers_name_only_paper_method_and_baseline(package):
         assert not other_methods.search(path.read_text("utf-8")), path
 
 
+@pytest.mark.slow
 def test_documented_method_with_option_needs_one_file(image_directory):
     for path in SOURCE_PATHS:
         ("copy" / path).parent.mkdir(parents=True, exist_ok=True)

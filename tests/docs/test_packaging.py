@@ -41,6 +41,7 @@ def test_readme_snippet_runs_with_only_cda_py():
     assert os.listdir() == ["cda.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", ["build_wheel", "build_editable"])
 @needs_package("hatchling")
 @needs_package("editables")

@@ -45,6 +45,7 @@ def assert_stored_predictions(run_command, name, directory, tolerance):
     assert list(map(json.loads, output.out.splitlines())) == expected, output.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_finished_run_opens_predicts_and_exports(run_command, name):
     stored_result = load_result(f"{name}/run")

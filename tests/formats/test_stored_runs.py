@@ -105,6 +105,7 @@ def test_stored_table_run_exports(run_command, name):
     assert confidences.tolist() == pytest.approx(expected.confidence.tolist(), abs=2e-4)
 
 
+@pytest.mark.slow
 def test_stored_backbone_run_exports(run_command):
     program, about = export_stored_run(run_command, "backbone")
     expected = pd.DataFrame(load_stored_predictions("backbone"))

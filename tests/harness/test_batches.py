@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import make_tiny_trainer, needs_cuda, write_smallnorb
+from support import EVERY_METHOD, make_tiny_trainer, needs_cuda, write_smallnorb
 from torch.testing import assert_close
 
 import cda
@@ -59,7 +59,7 @@ VISIBLE_PROBE_FIELDS = {  # any other method sees only the inputs
 }
 
 
-@pytest.mark.parametrize("method", registry.discover_methods())
+@pytest.mark.parametrize("method", EVERY_METHOD)
 def test_weights_depend_only_on_visible_probe_fields(task, method):
     def train_and_fingerprint(**changes):
         trainer = loop.train_network(make_settings(method), replace(task, **changes))

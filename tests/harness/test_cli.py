@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from support import (
+    EVERY_METHOD,
     IMAGE_FLAGS,
     TABLE_FLAGS,
     load_result,
@@ -22,16 +23,14 @@ from support import (
 import cda
 from cda_toolkit import storage
 from cda_toolkit.messages import Option
-from harness import cli, registry, shifts
+from harness import cli, shifts
 from harness.arguments import COMMAND_FLAGS, parse_settings
 from harness.predict import Classifier
 from harness.run import pipeline
 from harness.settings import SETTING_FIELDS, get_baseline_settings
 
-METHODS = registry.discover_methods()
 
-
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EVERY_METHOD)
 @pytest.mark.parametrize("dataset", ["smallnorb", "emnist"])
 def test_run_prints_scores_and_writes_its_directory(run_command, dataset, method):
     write_dataset = {"smallnorb": write_smallnorb, "emnist": write_emnist}[dataset]
@@ -64,6 +63,7 @@ def test_run_prints_scores_and_writes_its_directory(run_command, dataset, method
         assert plot.width > 500
 
 
+@pytest.mark.slow
 def test_demo_is_labelled_synthetic_and_beats_baseline(run_command):
     output = run_command("--steps 400 --out run")
     assert "synthetic" in output.out and "cda against source-only: +" in output.out
@@ -181,6 +181,7 @@ def test_diverged_run_saves_nothing_and_directory_is_reusable(
     assert run_command(f"{IMAGE_FLAGS} --steps 1 --out run").status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dataset", "min_accuracy"), [("smallnorb", 65), ("emnist", 30)])
 def test_short_run_learns_real_images(run_command, real_data, dataset, min_accuracy):
     output = run_command(
@@ -228,7 +229,7 @@ def test_gpu_and_cpu_predictions_match_for_every_input_kind(
 
 @needs_cuda
 @pytest.mark.parametrize("graph_flag", ["--cuda-graph", "--no-cuda-graph"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", EVERY_METHOD)
 def test_every_method_runs_on_gpu(run_command, method, graph_flag):
     flags = f"--method {method} --steps 16 --no-baseline --out run --device cuda"
     assert run_command(flags, graph_flag).status == 0
@@ -254,6 +255,7 @@ def test_ablation_records_its_forced_setting(run_command, image_directory, metho
     assert load_result()["config"][name] == expected
 
 
+@pytest.mark.slow
 def test_haze_in_probes_keeps_source_accuracy_on_real_images(real_data, capsys):
     def measure_accuracies(method):
         flags = f"haze --method {method} --no-standardize --steps 200 --validate --device cpu"

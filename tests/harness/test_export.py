@@ -84,6 +84,7 @@ def test_onnx_export_without_package_names_what_to_install(
     assert "pip install onnx onnxscript onnxruntime" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "encoder",
     ["cnn", pytest.param("timm:test_resnet --size 32 --weights w.pth", marks=pytest.mark.slow)],

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    EVERY_METHOD,
     IMAGE_FLAGS,
     REPOSITORY,
     interrupt_after_checkpoint,
@@ -26,7 +27,7 @@ from torch.testing import assert_close
 import cda
 import data
 from cda_toolkit import storage
-from harness import registry, tables
+from harness import tables
 
 RUN_FLAGS = "--dataset folder --data-dir photos --size 8 --batch-size 4 --queue-size 20 --steps 120"
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -67,6 +68,7 @@ def assert_resume_matches_uninterrupted_run(run_command, flags):
     assert load_result()["domains"] == load_result("uninterrupted")["domains"]
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("method", ["cda", "source-only", "trajectory"])
 def test_killed_run_resumes_to_identical_weights(run_command, numeric_domains, method):
@@ -77,7 +79,7 @@ def test_killed_run_resumes_to_identical_weights(run_command, numeric_domains, m
     assert_resume_matches_uninterrupted_run(run_command, f"{flags} --save-every 99")
 
 
-@pytest.mark.parametrize("method", registry.discover_methods())
+@pytest.mark.parametrize("method", EVERY_METHOD)
 def test_checkpoint_holds_all_state_of_every_method(
     run_command, numeric_domains, monkeypatch, method
 ):
@@ -106,6 +108,7 @@ def test_resume_restores_cuda_random_state(run_command, numeric_domains, method,
     assert torch.equal(resumed["cuda_rng"], uninterrupted["cuda_rng"])
 
 
+@pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_stop_signal_saves_current_step(
@@ -127,6 +130,7 @@ def test_stop_signal_saves_current_step(
     assert_resume_matches_uninterrupted_run(run_command, RUN_FLAGS)
 
 
+@pytest.mark.slow
 @needs_posix
 def test_failed_write_keeps_previous_checkpoint(
     run_command, run_failing_command, numeric_domains, monkeypatch
@@ -319,12 +323,12 @@ def test_figure_of_old_format_run_is_not_redrawn(run_command, image_directory):
     flags = f"{IMAGE_FLAGS} --method trajectory --no-warps --steps 2 --out run"
     run_command(flags)
     Path("run/curve.png").unlink()
-    old_result = load_result() | {"format": 2}
-    del old_result["revision"]["method"]
-    storage.save_result(Path("run"), old_result)
+    checkpoint = storage.load_checkpoint(Path("run"))
+    storage.save_checkpoint(Path("run"), checkpoint | {"method_fingerprint": None})
     assert run_command(flags).status == 0 and not Path("run/curve.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["curve.png", "accuracy.png", ".lock"])
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_run_never_overwrites_foreign_file(run_command, image_directory, name, is_finished):

@@ -59,6 +59,7 @@ def run_module(module, arguments):
     return subprocess.run(argv, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_edited_method_opens_with_note_and_still_predicts(source_copy, image_directory):
     arguments = f"{RUN_FLAGS} --method my-idea --out run"
     assert run_module("cli", arguments).returncode == 0
@@ -70,6 +71,7 @@ def test_edited_method_opens_with_note_and_still_predicts(source_copy, image_dir
     assert run_module("cli", "--out run --predict photos/p").stdout.count("confidence") == 10
 
 
+@pytest.mark.slow
 def test_sweep_retrains_only_edited_method(source_copy, image_directory):
     arguments = f"{SWEEP_FLAGS} --methods my-idea source-only --jobs 1"
     assert run_module("sweep", arguments).returncode == 0
@@ -131,6 +133,7 @@ for path in map(pathlib.Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_fingerprint_changes_for_exactly_the_runs_that_use_the_file(source_copy):
     argv = [sys.executable, "-c", PRINT_FINGERPRINTS, *AFFECTED_RUNS]
     output = subprocess.run(
@@ -259,6 +262,7 @@ def test_run_of_earlier_release_is_never_counted_as_current(run_command, run_swe
     assert "0 of 1 runs remain" in run_sweep(f"{flags} --reuse halfway --dry-run")
 
 
+@pytest.mark.slow
 def test_subclass_does_not_share_report_row_with_parent(source_copy, image_directory):
     source = "from .ablations import V5\n\nclass Method(V5):\n    pass\n"
     Path("copy/methods/my_idea.py").write_text(source)

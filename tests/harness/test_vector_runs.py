@@ -65,6 +65,7 @@ def test_gradual_drift_selects_and_reports_self_training(run_command):
     assert load_result()["accuracy"] > load_result("run/source-only")["accuracy"] + 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("radius", "choice"), [(6, "gradual"), (1, "the supervised model")])
 @parametrize_device
 def test_selected_model_reloads_predicts_and_exports(run_command, radius, choice, device):
@@ -114,6 +115,7 @@ def test_collect_table_hides_probe_labels_and_limits_size(table_file, monkeypatc
     assert len(domains.unique()) == len(values)
 
 
+@pytest.mark.slow
 @needs_package("lightgbm")
 def test_table_suite_scores_each_protocol_and_baseline():
     make_rotating_frame(6).to_parquet("rotation.parquet")

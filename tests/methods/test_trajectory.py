@@ -321,11 +321,11 @@ def test_run_trains_on_image_directory(run_command, image_directory):
     assert run_command("--out run --predict photos/z/left").out.count('"class": "left"') == 5
 
 
-@pytest.mark.parametrize("shift", shifts.TRANSFORMS | shifts.CENTRED_TRANSFORMS)
+@pytest.mark.parametrize("shift", shifts.TRANSFORMS)
 def test_shift_magnitude_increases_with_attribute(shift):
     original = (255 * X[:9]).byte()
     rows = torch.arange(9)
-    magnitudes = (0.5, 0.55, 1) if shift in shifts.CENTRED_TRANSFORMS else (0, 0.1, 1)
+    magnitudes = (0.5, 0.55, 1) if shift in ("swirl", "shear", "bend", "mix") else (0, 0.1, 1)
     shifted = [
         data.TransformedImages(shifts.get_transform(shift), original, u)[rows] for u in magnitudes
     ]

@@ -62,6 +62,7 @@ def test_own_cnn_beats_source_only(standalone_directory):
     assert accuracies["CDA"] > accuracies["source-only"] + 3
 
 
+@pytest.mark.slow
 def test_two_moons_ablation_runs_from_checkout_and_prints_documented_rows():
     script = REPOSITORY / "examples/two_moons_ablation.py"
     output = run_script(script, "--seeds", "0", "1", "--steps", "2")

@@ -95,6 +95,7 @@ def test_fit_is_silent_and_leaves_files_and_random_state_unchanged(capfd):
     assert capfd.readouterr() == ("", "") and os.listdir() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["N/A", "NA", "?", "nan", "unknown", "#REF!"])
 def test_only_missing_value_is_missing_label(name):
     labels = LABELS.mask(X.wear > 4.5, name)
@@ -258,6 +259,7 @@ def test_estimator_and_command_line_train_same_model(run_command, method):
     assert "already trained" in run_command(f"{flags} --out saved").err
 
 
+@pytest.mark.slow
 def test_saved_run_predicts_exports_and_is_never_overwritten(run_command):
     model = fit_estimator(X.drop(columns="site"), Y.map({"ammonia": 10, "ethanol": 9}))
     model.save("run")
@@ -330,6 +332,7 @@ def test_label_column_left_in_features_is_not_a_feature():
     np.testing.assert_array_equal(actual, fit_estimator().predict_proba(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(set(registry.discover_methods()) - {"oracle"}))
 def test_every_method_fits(method):
     model = fit_estimator(method=method, settings={"steps": 4})

@@ -77,6 +77,7 @@ def test_selected_rows_are_distinct_positions(first_model, count):
     assert len(set(positions)) == count and set(positions) <= set(range(ROW_COUNT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "suffix", [".csv", ".parquet", pytest.param(".xlsx", marks=needs_package("openpyxl"))]
 )
@@ -115,6 +116,7 @@ def test_late_labels_work_on_embeddings(run_command):
         assert run_command(f"--out run --predict {inputs} --select 7").out.count("\n") == 7
 
 
+@pytest.mark.slow
 def test_late_labels_work_on_images_under_a_frozen_backbone(run_command):
     rng, index = np.random.default_rng(0), np.arange(240)
     for number in index:
@@ -134,6 +136,7 @@ def test_late_labels_work_on_images_under_a_frozen_backbone(run_command):
     assert run_command("--out run --export model.pt2").status == 0
 
 
+@pytest.mark.slow
 def test_model_with_late_labels_exports(run_command, model):
     model.save("run")
     assert run_command("--out run --export model.pt2").status == 0
@@ -146,6 +149,7 @@ def test_model_with_late_labels_exports(run_command, model):
     assert "trainer" not in storage.load_checkpoint(Path("run"))
 
 
+@pytest.mark.slow
 @needs_package("lightgbm")
 def test_label_suite_scores_each_count_and_reports_it():
     X.rename(columns={"date": "attribute"}).assign(label=LABELS).to_parquet("reversal.parquet")

@@ -478,6 +478,7 @@ def test_categorical_only_table_is_learned(run_command):
     assert load_result()["accuracy"] == 100
 
 
+@pytest.mark.slow
 def test_table_sweep_reuses_finished_runs(table_file, capsys):
     argv = f"{TABLE_FLAGS} --sources 2024-01 --steps 2 --device cpu".split()
     sweep.main(argv)

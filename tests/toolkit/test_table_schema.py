@@ -456,6 +456,7 @@ def test_parquet_row_limit_is_checked_from_metadata(monkeypatch):
         load_table_dataset("t.parquet")
 
 
+@pytest.mark.slow
 def test_real_parquet_tables_give_finite_inputs(real_data):
     paths = sorted(real_data.glob("tables/*.parquet"))
     if not paths:

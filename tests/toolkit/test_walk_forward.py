@@ -119,6 +119,7 @@ def test_refitting_is_better_under_drift_and_is_plotted():
     assert [len(axes.lines) for axes in result.plot().axes] == [2, 2]
 
 
+@pytest.mark.slow
 def test_processes_give_the_serial_result():
     serial, parallel = (
         walk_forward_validate(CLASSIFIER, X, LABELS, "2M", n_jobs=count) for count in (1, 2)
