@@ -13,7 +13,7 @@ from support import IMAGE_FLAGS, REPOSITORY, needs_package, write_file
 from table_support import make_sensor_frame
 
 import data
-from cda_toolkit import cli
+from cda_toolkit import cli, export
 from harness import datasets, figures, predict, speed, sweep
 
 PAGES = {
@@ -128,6 +128,7 @@ def test_command_passes_argument_checks(line, monkeypatch):
     for owner, name in [
         *((datasets, "load_dataset"), (sweep, "load_dataset"), (data, "load_emnist")),
         (predict, "load_model"),
+        (export, "check_output_path"),
         *(
             (figures, "write_figures"),
             (figures.tables, "write_report"),
