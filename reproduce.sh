@@ -67,6 +67,16 @@ case $job in
       --datasets gas covertype mnist-gradual mnist-bands --methods source-only cda trajectory "$@"
     ;;
   *)
+    if [[ ! -d $root/harness ]]; then # beside only cda.py and data.py: one split of each data set
+      [[ $job == all ]] && datasets=(smallnorb emnist) || datasets=("$job")
+      for dataset in "${datasets[@]}"; do
+        for method in source-only cda; do
+          echo "$method on $dataset"
+          "$python" "$root/cda.py" --dataset "$dataset" --method "$method" "$@"
+        done
+      done
+      exit
+    fi
     [[ $job == all ]] || set -- --datasets "$job" "$@"
     PYTHONPATH=$root exec "$python" -P -m harness.reproduce "$@"
     ;;

@@ -225,6 +225,7 @@ def label_axes(all_axes: list[Axes], result: Result, title: str) -> None:
         axes.spines[["top", "right"]].set_visible(False)
 
 
+@use_plain_text
 def render_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():

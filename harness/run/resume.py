@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cda_toolkit import plots, runs, storage
+from cda_toolkit import runs, storage
 from cda_toolkit.calibration import apply_calibration, fit_calibration
 from cda_toolkit.dataset import Metadata
 from cda_toolkit.messages import InputError, Option
@@ -128,14 +128,15 @@ def describe_trainer(trainer: methods.BaseMethod, task: Task) -> dict[str, Any]:
     }
 
 
-@plots.use_plain_text
 def save_method_figures(trainer: methods.BaseMethod, task: Task, directory: Path) -> None:
     """Save the figures of the trainer's `draw` hook, which gets five images of the first source."""
+    from cda_toolkit import plots  # matplotlib is slow to import, and prediction needs none
+
     if task.preprocessor:
         return
     inputs = task.sources[0].inputs
     x = data.convert_to_float(inputs[torch.linspace(0, len(inputs) - 1, 5).long()])
-    for name, figure in trainer.draw(x, list_domain_names(task)).items():
+    for name, figure in plots.use_plain_text(trainer.draw)(x, list_domain_names(task)).items():
         storage.write_plot(directory / name, plots.render_png(figure))
 
 

@@ -90,6 +90,12 @@ def test_smallnorb_command_imports_under_6000_lines_and_no_table_code():
     assert sum((REPOSITORY / path).read_bytes().count(b"\n") for path in paths) < 6000
 
 
+def test_predicting_images_imports_no_slow_package(run_command, image_directory):
+    run_command(f"{IMAGE_FLAGS} --steps 1 --out run")
+    names, _ = list_loaded_paths("import cda; cda.main()", "--out", "run", "--predict", "photos/p")
+    assert not {"matplotlib", "pandas", "scipy", "sklearn", "timm"} & names
+
+
 def test_default_estimator_imports_nothing_of_harness():
     _, paths = list_loaded_paths(
         "import numpy; from cda_toolkit.estimator import DriftClassifier; "

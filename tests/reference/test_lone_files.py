@@ -12,7 +12,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from support import REPOSITORY
+from support import REPOSITORY, write_file
 
 from cda_toolkit import storage
 
@@ -113,3 +113,17 @@ def test_copied_tests_need_only_pytest_and_hypothesis(tmp_path):
     )
     process = run_python("-m", "pytest", "-k", "download or experiment or queue")
     assert process.returncode == 0, process.stdout + process.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs bash")
+def test_reproduce_script_runs_both_methods_on_each_data_set_without_harness():
+    for name in "reproduce.sh", "requirements.txt":
+        shutil.copy(REPOSITORY / name, ".")
+    write_file(Path(".venv/requirements.txt"), Path("requirements.txt").read_bytes())
+    write_file(Path(".venv/bin/python"), b'#!/bin/sh\necho "$@"\n').chmod(0o755)
+    output = subprocess.check_output(["bash", "reproduce.sh", "--seed", "1"], text=True)
+    assert [line.partition("cda.py ")[2] for line in output.splitlines() if "cda.py" in line] == [
+        f"--dataset {dataset} --method {method} --seed 1"
+        for dataset in ("smallnorb", "emnist")
+        for method in ("source-only", "cda")
+    ]
