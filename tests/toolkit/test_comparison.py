@@ -276,7 +276,7 @@ def test_against_needs_a_command(run_failing_command):
 def test_50_labels_find_better_model_on_real_tables(real_data):
     """Pairs of our model, boosted trees and logistic regression, on 4,000 rows of each table."""
     conclusions = []
-    for path in table_suite.list_tables(real_data / "tables"):
+    for path in sorted(real_data.glob("tables/*.parquet")):
         table = pd.read_parquet(path).astype({"label": str})
         table = table.sample(min(len(table), 4000), random_state=0).sort_index()
         train, test = table_suite.split_table(table, "backtest")
