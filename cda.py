@@ -550,9 +550,8 @@ def run_experiment(argv: Sequence[str] | None = None) -> tuple[Model, dict[str, 
     accuracies = {}
     for domain in task.test_domains:
         x = data.convert_to_float(domain.inputs[torch.arange(len(domain.inputs))])
-        accuracies[domain.name] = (
-            100 * int((predict(model, x).argmax(1) == domain.labels).sum()) / len(x)
-        )
+        is_correct = predict(model, x).argmax(1) == domain.labels
+        accuracies[domain.name] = 100 * int(is_correct.sum()) / len(x)
         print(f"{task.attribute} {domain.name}: {accuracies[domain.name]:.1f}%")
     print(f"mean over the targets: {fmean(accuracies[name] for name in task.target_names):.1f}%")
     return model, accuracies
@@ -1032,7 +1031,7 @@ def check_losses(losses: Losses, step: int) -> dict[str, float]:
 
 
 # ---------------------------------------------------------------------------------- the repository
-# Its harness adds resuming, results, plots and other methods. Nothing above needs it.
+# Its harness adds resuming, results, plots and other methods. Nothing above needs the harness.
 
 LAZY_NAMES = "DriftClassifier", "DriftRegressor", "Classifier", "walk_forward_validate"
 
